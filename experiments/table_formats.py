@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness import Task, cost_of, markdown, reading, remark, report_error
+from harness import Task, cost_of, markdown, reading, report_error
 from tabulate import tabulate
 
 import nonvacuous as nv
 from nonvacuous.bounds.rounding import confidence_percent, rounded_up
 from nonvacuous.progress import Progress
-from nonvacuous.recipes import COLUMNS, RECIPES, Column, Plan, TableFigures, is_first_edition
+from nonvacuous.recipes import COLUMNS, RECIPES, Column, Plan, TableFigures
 
-_NOT_RUN, _CHANGED, _OLDER = "not run", "*", "†"
+_NOT_RUN, _CHANGED = "not run", "*"
 _ROWS = list(COLUMNS[0].published.as_text())
 _STRUCTURED = "the same networks but another prior: structured, still data-free"
 
@@ -30,7 +30,6 @@ class Entry(NamedTuple):
     seed: int
     further: bool
     changed: bool
-    older: bool
     certificate: nv.Certificate
     figures: TableFigures
     summary: Any
@@ -63,16 +62,16 @@ def _entry(folder: Path, recipe: str, column: Column, further: bool) -> Entry:
         if (notes["recipe"]["name"], notes["column"]) != (recipe, column.name):
             raise ValueError(f"it is not a run of {column.name} under the recipe {recipe}")
         ours = TableFigures.of(certificate, notes)
-        marks = (bool(notes["changed"]), is_first_edition(notes["recipe"]))
-        return Entry(recipe, column, int(notes["seed"]), further, *marks, certificate, ours, summary, cost)
+        seed = int(notes["seed"])
+        begun = Plan.of(column.name, recipe, seed).as_begun_in(folder, overwrite=False)
+        changed = bool(notes["changed"] or begun.notes["changed"])
+        return Entry(recipe, column, seed, further, changed, certificate, ours, summary, cost)
 
 
 def task_of(plan: Plan, folder: Path) -> Task:
     # A damaged run is reported when its task is taken up, so that it stops no other.
     with contextlib.suppress(nv.NonvacuousError):
         plan = plan.as_begun_in(folder, overwrite=False)
-    if plan.is_older:
-        remark(f"{folder} has older settings, and keeps them. For today's, move that run away.")
     return Task(plan.title, plan.notes, folder, make, (plan.column.name, plan.recipe.name, plan.seed))
 
 
@@ -110,12 +109,12 @@ def as_csv(entries: Sequence[Entry]) -> str:
     """A row for each run, its figures rounded up to eight decimals, then one for each published column."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["column", "source", "seed", "changed", "delta", *TableFigures._fields, "older"])
+    writer.writerow(["column", "source", "seed", "changed", "delta", *TableFigures._fields])
     for column in COLUMNS:
         for entry in (entry for entry in entries if entry.column == column):
             run = (entry.recipe, entry.seed, str(entry.changed).lower(), entry.certificate.delta)
-            writer.writerow([column.name, *run, *_plain(entry.figures), str(entry.older).lower()])
-        writer.writerow([column.name, "published", "", "", 0.035, *_plain(column.published), ""])
+            writer.writerow([column.name, *run, *_plain(entry.figures)])
+        writer.writerow([column.name, "published", "", "", 0.035, *_plain(column.published)])
     return text.getvalue()
 
 
@@ -135,23 +134,18 @@ def as_latex(entries: Sequence[Entry]) -> str:
             re.sub(r"x(\d)", r"$^\1$", tabular) + "}",
             r"\end{table*}",
         ]
-    return "\n".join(lines).replace(_OLDER, r"\dag{}") + "\n"
+    return "\n".join(lines) + "\n"
 
 
 def _caption(group: Sequence[Entry]) -> str:
     confidence = confidence_percent(max(entry.certificate.delta for entry in group))
     changed = f" A column marked {_CHANGED} was run with other settings than the recipe's."
-    older = f" A column marked {_OLDER} has the recipe's older settings."
     prior = "the paper's kind of prior: isotropic" if RECIPES[group[0].recipe].tapers is None else _STRUCTURED
     return (
-        (
-            f"Our figures, with the published ones in brackets. Ours have {prior}, and centred on the "
-            "initialisation. With probability at least "
-            f"{confidence}%, a column's stochastic network (SNN) errs no more often than our bound says."
-        )
-        + changed * any(entry.changed for entry in group)
-        + older * any(entry.older for entry in group)
-    )
+        f"Our figures, with the published ones in brackets. Ours have {prior}, and centred on the "
+        "initialisation. With probability at least "
+        f"{confidence}%, a column's stochastic network (SNN) errs no more often than our bound says."
+    ) + changed * any(entry.changed for entry in group)
 
 
 def _cells(group: Sequence[Entry]) -> list[list[str]]:
@@ -171,7 +165,7 @@ def _by_seed(group: Sequence[Entry]) -> list[list[str]]:
 
 
 def _mark(entry: Entry | None) -> str:
-    return _CHANGED * entry.changed + _OLDER * entry.older if entry else ""
+    return _CHANGED * entry.changed if entry else ""
 
 
 def _plain(figures: TableFigures) -> Iterator[float]:

@@ -13,11 +13,11 @@ import numpy as np
 
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
 from nonvacuous.certificates.certificate import Certificate, inherited
-from nonvacuous.certificates.certify import certify_as, hash_and_warnings
-from nonvacuous.certificates.counts import Sample
+from nonvacuous.certificates.certify import certify_as
 from nonvacuous.certificates.kind import Networks
 from nonvacuous.certificates.kinds.coding import Code, decode
 from nonvacuous.certificates.kinds.disagreement import (
+    OVERLAP,
     Disagreement,
     Surrogate,
     check_surrogate,
@@ -31,12 +31,14 @@ from nonvacuous.certificates.kinds.occam import Occam
 from nonvacuous.core.errors import InputError, check_probability
 from nonvacuous.core.examples import Data
 from nonvacuous.core.features import Features, example_of, row_count
+from nonvacuous.core.frames import column_names, data_in_order, in_order
+from nonvacuous.core.overlap import RowHashes, overlap_beyond_chance, row_hashes
 from nonvacuous.core.progress import Progress, silent
-from nonvacuous.core.repeats import overlap_warnings
 from nonvacuous.core.trees import Params
 from nonvacuous.families.posterior import Posterior
 from nonvacuous.families.prior import Prior
 from nonvacuous.models.registry import rebuild
+from nonvacuous.risks.independence import check_independence
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
@@ -59,13 +61,15 @@ def single_draw(
     risk: Risk = ERROR,
     groups: Any = None,
     progress: Progress = silent,
+    independent: bool = False,
 ) -> Run:
     """Draw ordinary networks from the posterior, and certify the one with the least bound.
 
     For one draw w, the disintegrated PAC-Bayes bound is L(w) ≤ kl⁻¹(L̂(w), (ln(dQ/dP)(w) + C + ln(2√n/δ))/n).
 
     Args:
-        model, prior, posterior, data, delta, risk, groups, progress: As for `certify`, but with one risk.
+        model, prior, posterior, data, delta, risk, groups, progress, independent: As for `certify`, but
+            with one risk.
         key: Fix it beforehand. To choose among more networks, raise `draws`.
         draws: How many to choose among. Its logarithm is charged.
 
@@ -76,7 +80,18 @@ def single_draw(
     True
     """
     options: dict[str, Any] = {"posterior": posterior, "key": key, "delta": delta, "progress": progress}
-    return Run(*certify_as(SingleDraw(draws), model, prior, data, risk=risk, groups=groups, **options))
+    return Run(
+        *certify_as(
+            SingleDraw(draws),
+            model,
+            prior,
+            data,
+            risk=risk,
+            groups=groups,
+            independent=independent,
+            **options,
+        )
+    )
 
 
 def vote(
@@ -90,6 +105,7 @@ def vote(
     delta: float = DEFAULT_DELTA,
     risk: Risk = ERROR,
     groups: Any = None,
+    independent: bool = False,
 ) -> Run:
     """Draw ordinary networks from the posterior, and certify their plurality vote.
 
@@ -97,7 +113,7 @@ def vote(
     each at δ/`members`. It covers hard votes, as `predict` takes them, not averaged logits or probabilities.
 
     Args:
-        model, prior, posterior, data, key, delta, groups: As for `single_draw`.
+        model, prior, posterior, data, key, delta, groups, independent: As for `single_draw`.
         risk: One that counts mistakes: the error, one class's, or the balanced error.
         members: How many networks vote.
 
@@ -114,7 +130,7 @@ def vote(
         "risk": risk,
         "groups": groups,
     }
-    return Run(*certify_as(Vote(members), model, prior, data, **options))
+    return Run(*certify_as(Vote(members), model, prior, data, independent=independent, **options))
 
 
 def occam(
@@ -128,13 +144,14 @@ def occam(
     delta: float = DEFAULT_DELTA,
     risk: Risk = ERROR,
     groups: Any = None,
+    independent: bool = False,
 ) -> Run:
     """Write the weights to a file, and certify the network that is decoded from it.
 
     For a file of b bits, L ≤ kl⁻¹(L̂, (b·ln 2 + C + ln(1/δ))/n).
 
     Args:
-        model, data, delta, risk, groups: As for `single_draw`.
+        model, data, delta, risk, groups, independent: As for `single_draw`.
         prior: The decoder knows it, so it must not have seen the bound's examples.
         weights: Any parameters of the model. They compress well if they differ from the prior's mean in few
             places, as the mean of a posterior under a structured prior does.
@@ -150,7 +167,9 @@ def occam(
     True
     """
     options: dict[str, Any] = {"delta": delta, "inequality": inequality, "risk": risk, "groups": groups}
-    return Run(*certify_as(Occam(code), model, prior, data, weights=weights, **options))
+    return Run(
+        *certify_as(Occam(code), model, prior, data, weights=weights, independent=independent, **options)
+    )
 
 
 def holdout(
@@ -161,6 +180,7 @@ def holdout(
     delta: float = DEFAULT_DELTA,
     risk: Risk = ERROR,
     groups: Any = None,
+    independent: bool = False,
 ) -> Run:
     """Certify the network `prior.mean` on the rows that it never saw.
 
@@ -168,7 +188,7 @@ def holdout(
     kl⁻¹(L̂, ln(1/δ)/n).
 
     Args:
-        model, data, delta, risk, groups: As for `single_draw`.
+        model, data, delta, risk, groups, independent: As for `single_draw`.
         prior: From `Prior.learn`, with all the data that it was split from; or `Prior.declared(weights)`,
             with examples that played no part in training or choosing those weights.
 
@@ -178,7 +198,11 @@ def holdout(
     >>> holdout(model, nv.Prior.learn(model, data, key=key, steps=100, decay=1), data).certificate.n
     500
     """
-    return Run(*certify_as(Holdout(), model, prior, data, delta=delta, risk=risk, groups=groups))
+    return Run(
+        *certify_as(
+            Holdout(), model, prior, data, delta=delta, risk=risk, groups=groups, independent=independent
+        )
+    )
 
 
 def disagreement(
@@ -192,6 +216,7 @@ def disagreement(
     surrogate_model: Model | None = None,
     data: Data | None = None,
     candidates: int = 1,
+    independent: bool = False,
 ) -> Run:
     """Certify a network that was trained in any way, unchanged, by its disagreement with a certified one.
 
@@ -208,10 +233,11 @@ def disagreement(
         delta: δ, the total.
         surrogate_model: The model that `run` was certified with. By default it is rebuilt if it is a
             built-in one, and is otherwise `model`.
-        data: The surrogate's examples. The certificate warns if many of the inputs occur in them. They need
-            not be given if this process has just certified or verified `run`.
+        data: The surrogate's examples. The inputs are refused if more occur in them than chance explains.
+            Only a surrogate that was loaded or unpickled needs them, since it has no hashes of its rows.
         candidates: How many pairs of a network and a surrogate may be tried on these inputs. It divides
             δ − δ₁ alone, so to choose among K surrogates, give each one's prior `candidates=K` too.
+        independent: As for `certify`, about the inputs. It does not excuse those that the surrogate has seen.
 
     Returns:
         The run. Its `params` are the network's, and its `surrogate` is `run`.
@@ -233,26 +259,52 @@ def disagreement(
             "The surrogate was certified on a table, whose columns it encodes in a way of its own. Certify "
             "one with nv.certify, on the very features that your network reads."
         )
-    (mean, frozen), x = checked_variables(params, ()), checked_unlabelled(unlabelled, theirs)
+    if theirs.void:
+        raise InputError(f"The surrogate cannot be built on. {theirs.guarantee}")
+    mean, frozen = checked_variables(params, ())
+    columns = theirs.columns or column_names((unlabelled, None))
+    x = checked_unlabelled(unlabelled, theirs)
     prior = Prior.sealed(mean, None, None, "declared", candidates, frozen)
     x = _in_a_shape_for(model, prior, x, shaped_as(x, theirs.example))
     theirs_model = _model_of(run, model, surrogate_model)
-    if data is not None:
-        examples = trace_on(theirs_model, run.prior.mean, data, exact=True)[1]
-        if hash_and_warnings(Sample(examples, np.arange(len(examples.y)), ERROR))[0] != theirs.hashes["data"]:
-            raise InputError("data is not the surrogate's examples: its hash differs.")
-    overlap = overlap_warnings(x, theirs.hashes["data"]) or ()
+    if count := overlap_beyond_chance(row_hashes(x), _rows_seen_by(run, theirs_model, data)):
+        raise InputError(f"{OVERLAP.format(count, row_count(x))} Use inputs that neither network has seen.")
     kind = Disagreement(Surrogate(theirs_model, run.subject, theirs))
     made, subject = certify_as(
-        kind, model, prior, (x, np.zeros(row_count(x), np.int32)), key=key, delta=delta
+        kind,
+        model,
+        prior,
+        (x, np.zeros(row_count(x), np.int32)),
+        key=key,
+        delta=delta,
+        independent=independent,
     )
     certificate = replace(
         made,
         assumptions=(*made.assumptions, *inherited(theirs.assumptions)),
-        warnings=(*overlap, *made.warnings, *inherited(theirs.warnings)),
+        warnings=(*made.warnings, *inherited(theirs.warnings)),
+        columns=columns,
+        row_hashes=None,
         parts=made.parts._replace(kind=Disagreement()),
     )
     return Run(certificate, subject, surrogate=run)
+
+
+def _rows_seen_by(run: Run, model: Model, data: Data | None) -> RowHashes:
+    """The hashes of the surrogate's examples."""
+    stated = run.certificate
+    if data is not None:
+        examples = trace_on(model, run.prior.mean, data_in_order(data, stated.columns), exact=True)[1]
+        if examples.fingerprint() != stated.hashes["data"]:
+            raise InputError("data is not the surrogate's examples: its hash differs.")
+        check_independence(examples, None, ERROR, stated.independent)
+        return row_hashes(examples.x)
+    if stated.row_hashes is None:
+        raise InputError(
+            "A surrogate that was loaded does not know its own rows, so the inputs cannot be shown to be "
+            "fresh. Pass the examples that it was certified on as data=."
+        )
+    return stated.row_hashes
 
 
 def _model_of(run: Run, model: Model, given: Model | None) -> Model:
@@ -289,6 +341,7 @@ def margin(
     delta: float = DEFAULT_DELTA,
     risk: Risk = ERROR,
     groups: Any = None,
+    independent: bool = False,
 ) -> Run:
     """Certify a ReLU network by the spectrally normalised margin bound. Expect a value far above 1.
 
@@ -297,7 +350,7 @@ def margin(
     Args:
         model: Dense layers without biases, with a ReLU between them, such as `MLP(bias=False)`.
         weights: Its parameters, trained in any way.
-        data, delta, risk, groups: As for `vote`.
+        data, delta, risk, groups, independent: As for `vote`.
         radius: No input that the network can ever meet is longer. It must be known beforehand, and not be
             read from the examples: for 784 pixels between 0 and 1 it is 28.
         gamma: The margin γ, which is rounded to a charged grid. By default, the one with the least bound.
@@ -313,7 +366,7 @@ def margin(
     params = checked_variables(weights, ())[0]
     prior = Prior.sealed(jax.tree.map(jnp.zeros_like, params), None, None, "zero", candidates)
     options: dict[str, Any] = {"weights": params, "delta": delta, "risk": risk, "groups": groups}
-    return Run(*certify_as(Margin(radius, gamma), model, prior, data, **options))
+    return Run(*certify_as(Margin(radius, gamma), model, prior, data, independent=independent, **options))
 
 
 def predict(model: Model, run: Run, x: Any, *, risk: Risk | None = None) -> Any:
@@ -322,7 +375,7 @@ def predict(model: Model, run: Run, x: Any, *, risk: Risk | None = None) -> Any:
     Args:
         model: The model that was certified.
         run: From a function of this module, or from `load`.
-        x: Features, with one example to a row.
+        x: Features, with one example to a row. A frame's columns are matched by name to those certified.
         risk: It says what the outputs stand for. By default, the run's own.
 
     Returns:
@@ -336,4 +389,5 @@ def predict(model: Model, run: Run, x: Any, *, risk: Risk | None = None) -> Any:
     parts = run.certificate.parts
     if risk is not None and len(run.networks) > 1 and not checked_risk(risk).classifies:
         raise InputError(f"A vote answers with a class, which the risk {risk.name!r} does not take.")
+    x = in_order(x, run.certificate.columns)
     return parts.kind.predict(model, Networks(run.prior, run.networks), x, None, risk or parts.risk)

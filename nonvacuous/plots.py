@@ -9,6 +9,7 @@ from nonvacuous.bounds.inequality import KL
 from nonvacuous.certificates.certificate import Certificate
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.files import write_whole
+from nonvacuous.storage.files import PLOT, check_free
 from nonvacuous.storage.folder import Run, Summary
 
 try:
@@ -17,7 +18,6 @@ try:
 except ImportError as error:
     raise InputError("Figures need matplotlib. Install it with: pip install 'nonvacuous[plot]'") from error
 
-_FILE = "training.png"
 _PANELS = ("Bound", "Error on the examples", "KL in nats")
 
 
@@ -61,8 +61,15 @@ def training_figure(runs: Mapping[str, Run | Summary], title: str) -> Figure:
 
 
 def save_training_figure(run: Run, title: str, folder: Path) -> Path:
-    write_whole(folder, {_FILE: as_png(training_figure({title: run}, title))})
-    return folder / _FILE
+    """Draw a saved run's training in its folder."""
+    check_figure_free(folder)
+    write_whole(folder, {PLOT: as_png(training_figure({title: run}, title))})
+    return folder / PLOT
+
+
+def check_figure_free(folder: Path) -> None:
+    """Refuse a folder in which the figure would replace a file that is not its run's own."""
+    check_free(folder, [PLOT], overwrite=True)
 
 
 def as_png(figure: Figure) -> bytes:

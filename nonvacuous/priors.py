@@ -137,6 +137,7 @@ class Prior(families.Prior, metaclass=_AnyPrior):
         share: float = 0.5,
         start: families.Prior | None = None,
         grid: VarianceGrid | None = None,
+        independent: bool = False,
         **training: Any,
     ) -> "Prior":
         """Centre a prior on a network trained on a random share of the rows.
@@ -156,6 +157,8 @@ class Prior(families.Prior, metaclass=_AnyPrior):
                 Linen module, the default is `Prior.at_init(model, key, …)`.
             grid: The variances. By default those chosen for `start`, if any were; else from e⁻¹⁵ to about
                 e⁻¹, more coarsely for a bound on few rows.
+            independent: Your word that the examples are independent, which `certify` needs too. Without it,
+                rows that are seen to be dependent are refused before training.
             **training: `optimizer`, `epochs`, `steps`, `batch_size`, `checkpoint`, `devices` and
                 `progress`, as for `fit`; and `decay`, the precision of a Gaussian pull toward the start.
                 By default it is 1, or with few rows the best on a fifth of the prior's own. `augment` is a
@@ -175,7 +178,7 @@ class Prior(families.Prior, metaclass=_AnyPrior):
         if start is None:
             data = checked_data(data)
             start = Prior.at_init(module_of(model), key, **input_options(data[0]))
-        return cast(Prior, learn(model, data, key, risk, groups, share, start, grid, **training))
+        return cast(Prior, learn(model, data, key, risk, groups, share, start, grid, independent, **training))
 
 
 def input_options(x: Features) -> dict[str, Any]:

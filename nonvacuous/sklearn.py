@@ -65,6 +65,7 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
     delta: float
     prior_share: float
     random_state: int
+    independent: bool
     certificate_: Certificate
     run_: Run
 
@@ -77,7 +78,13 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
         check_choice("method", self.method, ("holdout", "single-draw"))
         holdout, hidden = self.method == "holdout", None if self.hidden is None else tuple(self.hidden)
         settings = Settings(hidden, "learnt", self.prior_share, self.random_state, self.delta)
-        settings = replace(settings, risk=risk, holdout=holdout, draws=DEFAULT_DRAWS * (not holdout))
+        settings = replace(
+            settings,
+            risk=risk,
+            independent=self.independent,
+            holdout=holdout,
+            draws=DEFAULT_DRAWS * (not holdout),
+        )
         label, group = self._unused(label, "label"), self._unused(getattr(groups, "name", None), "group")
         table, added = self._table(x), {label: labels}
         check_consistent_length(table.lines, labels)
@@ -161,9 +168,11 @@ class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
         delta: float = DEFAULT_DELTA,
         prior_share: float = 0.5,
         random_state: int = 0,
+        independent: bool = False,
     ) -> None:
         self.risk, self.label, self.hidden, self.method = risk, label, hidden, method
         self.delta, self.prior_share, self.random_state = delta, prior_share, random_state
+        self.independent = independent
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Train and certify. `groups` names each row's patient, or other independent source."""
@@ -232,9 +241,11 @@ class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
         delta: float = DEFAULT_DELTA,
         prior_share: float = 0.5,
         random_state: int = 0,
+        independent: bool = False,
     ) -> None:
         self.risk, self.cap, self.hidden, self.method = risk, cap, hidden, method
         self.delta, self.prior_share, self.random_state = delta, prior_share, random_state
+        self.independent = independent
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Train and certify. `groups` names each row's patient, or other independent source."""

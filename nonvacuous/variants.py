@@ -22,6 +22,7 @@ from nonvacuous.families.posterior import Posterior
 from nonvacuous.families.prior import Prior, check_prior
 from nonvacuous.families.scaled import WIDEST_LOG_SCALE, Scaled
 from nonvacuous.models.images import Distortion
+from nonvacuous.risks.independence import check_independence
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.tracing.adapters import Model
@@ -149,6 +150,7 @@ def implicit_prior(
     runs: int = 4,
     share: float = 0.5,
     sgd_epochs: int = 5,
+    independent: bool = False,
     **options: Any,
 ) -> priors.Prior:
     """Learn a prior: the diagonal Gaussian nearest to the average of posteriors found on rows set aside.
@@ -157,7 +159,7 @@ def implicit_prior(
     of its means. λ then scales all the variances together. Use it as one from `Prior.learn`.
 
     Args:
-        model, data, key, risk, groups: As for `Prior.learn`.
+        model, data, key, risk, groups, independent: As for `Prior.learn`.
         start: An isotropic prior that has seen no rows. Every run starts from its mean.
         runs: How many. Each draws its own sample from the prior's rows or groups, with replacement.
         share: The part of the rows that is set aside.
@@ -178,6 +180,7 @@ def implicit_prior(
         raise InputError("The runs of an implicit prior take neither checkpoint= nor start=.")
     examples = trace_on(model, start.mean, data, risk=risk)[1]
     split = Split.of(examples, key, share, numbered := checked_groups(groups, len(examples.y)))
+    check_independence(examples, numbered, risk, independent)
     rows, moments = split.rows(examples, numbered)[0], []
     for own in jax.random.split(stream(key, "implicit"), runs):
         drawn, regrouped = _resampled(rows, numbered, own)

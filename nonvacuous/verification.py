@@ -13,20 +13,27 @@ import numpy as np
 from nonvacuous.bounds.inequality import InequalityChoice
 from nonvacuous.certificates.certificate import Certificate, inherited
 from nonvacuous.certificates.kind import Check, Kind
-from nonvacuous.certificates.kinds.disagreement import Disagreement, Surrogate, checked_unlabelled, shaped_as
-from nonvacuous.core.errors import DamagedRunError
-from nonvacuous.core.examples import Data, Examples
+from nonvacuous.certificates.kinds.disagreement import (
+    OVERLAP,
+    Disagreement,
+    Surrogate,
+    checked_unlabelled,
+    shaped_as,
+)
+from nonvacuous.core.errors import DamagedRunError, InputError
+from nonvacuous.core.examples import Data, Examples, checked_features
 from nonvacuous.core.features import row_count
 from nonvacuous.core.files import Folder
+from nonvacuous.core.frames import data_in_order
+from nonvacuous.core.overlap import overlap_beyond_chance, row_hashes
 from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.randomness import unpredictable_key
-from nonvacuous.core.repeats import overlap_warnings
 from nonvacuous.core.trees import Params
 from nonvacuous.core.units import Groups
 from nonvacuous.models.registry import rebuild
 from nonvacuous.risks.risk import Risk
+from nonvacuous.storage.files import SURROGATE
 from nonvacuous.storage.folder import (
-    SURROGATE,
     AbsentKindError,
     Outline,
     Run,
@@ -35,7 +42,7 @@ from nonvacuous.storage.folder import (
     read_outline,
     read_run,
 )
-from nonvacuous.storage.verify import OF_SURROGATE, Verification, verify_run
+from nonvacuous.storage.verify import INDEPENDENCE, OF_SURROGATE, Verification, verify_run
 from nonvacuous.tracing.adapters import Model
 from nonvacuous.tracing.equinox import is_equinox
 
@@ -62,8 +69,9 @@ def verify(
         folder: A run folder. No code is ever imported from it. Without its arrays, only its arithmetic is
             checked, and the status is "partial".
         model: Your own model. A built-in one is rebuilt from the folder.
-        data: The features and labels that were certified; the path that `nonvacuous certify` was given; or a
-            folder with the files of a named data set. The package's own MNIST is found without it.
+        data: The features and labels that were certified; the path that `nonvacuous certify` was given; an
+            NPZ file of them; or a folder with the files of a named data set. The package's own MNIST is found
+            without it.
         like: As for `load`.
         key: For the fresh draws. By default they come from the operating system's randomness.
         progress: Called as the trials are counted.
@@ -71,8 +79,9 @@ def verify(
         risk: Likewise, one from `risks.custom`. A built-in one is read from the folder.
         groups: Those that were certified, if any. A table's are read from it.
         backbone: As for `load`. Without one that the run needs, the status is "partial".
-        unlabelled, surrogate_model: As `deterministic.disagreement` was given them. `data` is then the
-            surrogate's. MNIST's test images and a built-in surrogate are found without them.
+        unlabelled, surrogate_model: As `deterministic.disagreement` was given them; the inputs may be in an
+            NPZ file. `data` is then the surrogate's. MNIST's test images and a built-in surrogate are found
+            without them.
 
     Returns:
         The checks and their verdict. It is truthy only if every check ran and passed.
@@ -130,27 +139,47 @@ def _with_surrogate(
     their_like = own if is_equinox(own) else like_of(inner, like)
     first = verify_run(place, inner, own, data, None, their_like, backbone, key, progress)
     complete = not absent_files(place, inner) and (backbone is not None or not inner.omitted)
+    examples = None
     if first.status != "failed" and complete and (own is not None or theirs.model is not None):
-        subject = read_run(place, inner, their_like, backbone).subject
+        surrogate = read_run(place, inner, their_like, backbone)
+        subject = surrogate.subject
+        examples = data(surrogate)[0] if isinstance(data, functools.partial) else data
         own = rebuild(theirs.model or {}, theirs.example["shape"], subject.prior.mean) if own is None else own
         parts = stated.parts._replace(kind=Disagreement(Surrogate(own, subject, theirs)))
         outline = outline._replace(summary=outline.summary._replace(certificate=replace(stated, parts=parts)))
-    x = (
-        _find_inputs(stated)
-        if unlabelled is None
-        else shaped_as(checked_unlabelled(unlabelled, stated), stated.example)
-    )
+    if isinstance(unlabelled, str | os.PathLike):
+        unlabelled = _arrays_in(unlabelled, stated, labelled=False)[0]
+    if unlabelled is None:
+        x = _find_inputs(stated)
+    else:
+        x = shaped_as(checked_unlabelled(unlabelled, stated), stated.example)
     inputs = functools.partial(
         lambda run: (None if x is None else (x, np.zeros(row_count(x), np.int32)), None)
     )
     second = verify_run(path, outline, model, inputs, None, like, None, key, progress)
-    overlap = None if x is None else overlap_warnings(x, theirs.hashes["data"])
+    checks = [*(check._replace(name=OF_SURROGATE + check.name) for check in first.checks), *second.checks]
+    if x is not None and examples is not None:
+        seen = row_hashes(checked_features(data_in_order(examples, theirs.columns)))
+        if count := overlap_beyond_chance(row_hashes(x), seen):
+            checks.append(Check(INDEPENDENCE, None, OVERLAP.format(count, row_count(x))))
     return Verification(
-        (*(check._replace(name=OF_SURROGATE + check.name) for check in first.checks), *second.checks),
+        tuple(checks),
         first.certificate and second.certificate and stated,
-        (*second.assumptions, *inherited(first.assumptions)),
-        warnings=tuple(dict.fromkeys([*second.warnings, *inherited(first.warnings), *(overlap or ())])),
+        tuple(dict.fromkeys([*second.assumptions, *inherited(first.assumptions)])),
+        warnings=tuple(dict.fromkeys([*second.warnings, *inherited(first.warnings)])),
     )
+
+
+def _arrays_in(file: Folder, stated: Certificate, *, labelled: bool) -> tuple[Any, Any]:
+    """The features, as they were certified, and any labels, in an NPZ file."""
+    from nonvacuous.tabular.sources import ArraySource, read_source
+
+    source = read_source(file, predicting=not labelled)
+    if not isinstance(source, ArraySource):
+        raise InputError(
+            f"This run was certified on arrays, which {file} is not. Save them with numpy.savez, as x and y."
+        )
+    return shaped_as(source.x, stated.example), source.labels
 
 
 def _find_inputs(stated: Certificate) -> Any:
@@ -169,6 +198,8 @@ def _find_data(place: Folder | None, run: Run) -> tuple[Data | None, Groups]:
         from nonvacuous.tabular.encoding import read_again
 
         return read_again(run.encoding, place)
+    if place is not None and Path(place).suffix.lower() == ".npz":
+        return _arrays_in(place, run.certificate, labelled=True), None
     from nonvacuous.datasets.named import task_with_hash
 
     stated, split = run.certificate, run.prior.split

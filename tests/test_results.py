@@ -13,7 +13,7 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.recipes.columns import COLUMNS
-from nonvacuous.recipes.paper import Plan, is_first_edition
+from nonvacuous.recipes.paper import Plan
 from nonvacuous.storage.folder import certificate_of
 from tests.support import RESULTS, ROOT, script, true_bound, true_kl_inverse
 
@@ -149,7 +149,6 @@ def test_no_committed_run_fails_for_want_of_its_arrays(name, tmp_path):
 @pytest.mark.parametrize("column", COLUMNS, ids=lambda column: column.name)
 def test_the_paper_recipe_reproduces_the_published_column(column):
     record = record_of(f"table/paper/{column.name}")
-    assert not is_first_edition(record["notes"]["recipe"])
     assert json.loads(json.dumps(Plan.of(column.name, "paper", 0).notes)).items() <= record["notes"].items()
     if column.random_labels:
         assert certificate_of(record).empirical_error_bound < 0.2

@@ -13,6 +13,7 @@ from nonvacuous.certificates.figures import Figures, GridIndex, bars, validated
 from nonvacuous.certificates.kind import Kind
 from nonvacuous.core.errors import InputError, abridged, check_choice, check_count, printable
 from nonvacuous.core.examples import FEWEST_EXAMPLES
+from nonvacuous.core.overlap import RowHashes
 from nonvacuous.core.trees import branches
 from nonvacuous.core.units import Unit
 from nonvacuous.families.prior import Origin, Prior
@@ -32,6 +33,10 @@ _FIXED = (
 _RISK_FIXED = (
     "The risk, with any class, cap or costs, and the way of grouping rows were fixed beforehand too."
 )
+DECLARED_INDEPENDENT = (
+    "The author declared that the {}s are independent. That is the author's word, and overrules the checks."
+)
+VOID = "This run gives no guarantee: its own record says that its rows are not independent draws."
 _BETA_FIXED = "Catoni's beta was fixed without seeing these examples."
 _OWN_RISK = (
     "The risk {!r} is its author's own function of the outputs and the label, both in 32 bits. It "
@@ -64,12 +69,20 @@ class Parts(NamedTuple):
         """All the nats that the union bound charges."""
         return float(self.kind.selection_cost(prior, grid_index, details) + self.inequality.cost)
 
-    def assumptions(self, prior: Prior, holds_arrays: bool) -> tuple[str, ...]:
-        """What the guarantee depends on. `holds_arrays` is whether the model closes over arrays."""
+    def assumptions(self, prior: Prior, holds_arrays: bool, independent: bool = False) -> tuple[str, ...]:
+        """What the guarantee depends on.
+
+        Args:
+            prior: What the predictor is measured from.
+            holds_arrays: Whether the model closes over arrays.
+            independent: Whether the user declared the examples independent.
+        """
+        declared = [DECLARED_INDEPENDENT.format(self.unit)] if independent else []
         if not self.kind.labelled:
-            return (*self.kind.assumptions, *[CLOSED_OVER] * holds_arrays)
+            return (*self.kind.assumptions, *declared, *[CLOSED_OVER] * holds_arrays)
         sentences = [
             _INDEPENDENT[self.unit],
+            *declared,
             _FIXED,
             *[_RISK_FIXED] * (self.risk != ERROR or self.unit == "group"),
         ]
@@ -144,18 +157,28 @@ class Certificate(Figures):
         member: If the candidates are a `SearchSpace`: its name ("of"), and the "index" and "settings" chosen.
         surrogate: For the kind "disagreement", the fields of the certificate that it builds on.
         unlabelled, disagreements: Likewise, its `n` inputs, and its `errors` against the surrogate.
+        independent: Whether its author declared the examples independent. What the checks saw all the same is
+            among the `warnings`.
+        void: Whether it was stored although its rows were seen to be dependent. It then guarantees nothing.
+        columns: If the features were a frame, its path in their pytree and the names of its columns.
         parts: The `kind`, `inequality` and `risk` themselves. Unlike the fields, they are not stored.
+        row_hashes: Those of the examples, by which `disagreement` knows fresh inputs. They are never stored
+            or pickled, so a loaded certificate has None.
     """
 
     # The parts survive `replace`, but stay out of `asdict` and `vars`, whose results must fit in JSON.
     if TYPE_CHECKING:
         parts: Parts = field(kw_only=True)
+        row_hashes: RowHashes | None = field(default=None, kw_only=True)
     else:
-        __slots__ = ("_parts",)
+        __slots__ = ("_parts", "_row_hashes")
         parts: InitVar[Parts] = property(lambda self: self._parts)
+        row_hashes: InitVar[RowHashes | None] = property(lambda self: self._row_hashes)
 
-    def __post_init__(self, *given: Parts) -> None:
-        object.__setattr__(self, "_parts", *given)
+    def __post_init__(self, *given: Any) -> None:
+        parts, hashes = given
+        object.__setattr__(self, "_parts", parts)
+        object.__setattr__(self, "_row_hashes", hashes if isinstance(hashes, np.ndarray) else None)
         kind, inequality, risk, unit = self.parts
         validated(vars(self), Figures, "figures")
         validated(self.details, kind.details, "details")
@@ -181,7 +204,8 @@ class Certificate(Figures):
                 "A surrogate, unlabelled inputs and disagreements belong to one kind, and together."
             )
         self._check_counts()
-        kind.check_figures(self)
+        if cast(Any, kind).check_figures(self) is not None:
+            raise InputError(f"The check_figures of {kind.name!r} must raise an error, not return or yield.")
         arrays = ["posterior"] * kind.has_posterior + ["network"] * (kind.stored_as != "posterior")
         if self.hashes.keys() != {"data", "prior", *arrays}:
             raise InputError("A certificate needs the hashes of its data and of its arrays, and no others.")
@@ -203,6 +227,9 @@ class Certificate(Figures):
         ):
             raise InputError("A certificate's classes must be listed in order, each with possible counts.")
 
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return vars(self), {"_parts": self.parts, "_row_hashes": None}
+
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         for name, value in (state[0] | state[1]).items():
             object.__setattr__(self, name, value)
@@ -219,6 +246,8 @@ class Certificate(Figures):
     @property
     def guarantee(self) -> str:
         """The guarantee in one sentence."""
+        if self.void:
+            return VOID
         kind, _, risk, unit = self.parts
         vacuous = ", which says nothing" * (rounded_up(self.bound / risk.maximum, 4) >= 1)
         if self.bound > risk.maximum:
@@ -238,6 +267,8 @@ class Certificate(Figures):
         >>> print(certificate.explain().splitlines()[0])
         The bound is the sum of:
         """
+        if self.void:
+            return _Text(self)
         kind, inequality, risk, unit = self.parts
         decimals = max(0, 4 - math.floor(math.log10(risk.maximum)))
         lines = ["The bound is the sum of:", *bars(kind.terms(self), f"{{:,.{decimals}f}}")]
@@ -268,6 +299,8 @@ class Certificate(Figures):
         )
 
     def __str__(self) -> str:
+        if self.void:
+            return "\n".join([VOID, *cautions(self.warnings)])
         kind, inequality, risk, unit = self.parts
         rows = {f"{unit.title()}s": f"{self.n:,}", **kind.summary(self)}
         if inequality.name != KL.name:

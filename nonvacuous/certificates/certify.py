@@ -23,13 +23,15 @@ from nonvacuous.core.devices import DeviceList, Devices
 from nonvacuous.core.errors import InputError, check_choice, check_count, check_probability
 from nonvacuous.core.examples import Data, Examples, checked_data
 from nonvacuous.core.features import Source, described, example_of
+from nonvacuous.core.frames import column_names, data_in_order
 from nonvacuous.core.hashing import versions
+from nonvacuous.core.overlap import RowHashes, row_hashes
 from nonvacuous.core.progress import Progress, check_progress, silent
-from nonvacuous.core.repeats import remember, repeat_warnings, running_hashes
 from nonvacuous.core.trees import Params
 from nonvacuous.core.units import Unit, checked_groups, unit_count, unit_of
 from nonvacuous.families.posterior import Posterior, checked_posterior
 from nonvacuous.families.prior import Prior, check_prior
+from nonvacuous.risks.independence import checked_independence
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
@@ -44,14 +46,14 @@ def certify(
     model: Model, prior: Prior, posterior: Posterior, data: Data, *, key: jax.Array, risk: Risk = ...,
     groups: Any = ..., delta: float = ..., delta_monte_carlo: float | None = ..., trials: int = ...,
     sampler: SamplerName = ..., inequality: InequalityChoice = ..., constants: Constants = ...,
-    devices: DeviceList = ..., progress: Progress = ...,
+    devices: DeviceList = ..., progress: Progress = ..., independent: bool = ...,
 ) -> Certificate: ...
 @overload
 def certify(
     model: Model, prior: Prior, posterior: Posterior, data: Data, *, key: jax.Array, risk: Sequence[Risk],
     groups: Any = ..., delta: float = ..., delta_monte_carlo: float | None = ..., trials: int = ...,
     sampler: SamplerName = ..., inequality: InequalityChoice = ..., constants: Constants = ...,
-    devices: DeviceList = ..., progress: Progress = ...,
+    devices: DeviceList = ..., progress: Progress = ..., independent: bool = ...,
 ) -> list[Certificate]: ...
 # fmt: on
 def certify(
@@ -71,6 +73,7 @@ def certify(
     constants: Constants = "maurer",
     devices: DeviceList = None,
     progress: Progress = silent,
+    independent: bool = False,
 ) -> Certificate | list[Certificate]:
     """Bound the true risk of the network that draws fresh weights from `posterior` for each prediction.
 
@@ -103,6 +106,8 @@ def certify(
         constants: Whose form of the inequalities: "maurer", or the looser "dziugaite-roy".
         devices: Those to share the examples among. By default, all of `jax.devices()`.
         progress: Called as the trials are counted.
+        independent: Your word that the examples, or their groups, are independent. Without it, copies, near
+            copies and rows that are like their neighbours are refused. The certificate stores and shows it.
 
     Returns:
         The `Certificate`, or a list of them for a list of risks. Print it, or keep it in a `Run`.
@@ -124,10 +129,11 @@ def certify(
         "delta": delta / len(risks),
     }
     options |= {"inequality": inequality, "constants": constants, "devices": devices, "progress": progress}
-    kind, data = (
-        Stochastic(trials, delta_monte_carlo, sampler),
-        checked_data(data) if len(risks) > 1 else data,
-    )
+    options["independent"] = independent
+    kind = Stochastic(trials, delta_monte_carlo, sampler)
+    if len(risks) > 1 and not column_names(data):
+        # A source is then read and hashed once for all.
+        data = checked_data(data)
     made = [certify_as(kind, model, prior, data, risk=each, **options)[0] for each in risks]
     return made if several else made[0]
 
@@ -148,12 +154,13 @@ def certify_as(
     constants: Constants = "maurer",
     devices: DeviceList = None,
     progress: Progress = silent,
+    independent: bool = False,
 ) -> tuple[Certificate, Subject]:
     """Make a certificate of any kind, your own included. Every certificate is made here.
 
     Args:
         kind: Which predictor to certify, and how.
-        model, prior, data, key, groups, delta, constants, devices, progress: As for `certify`.
+        model, prior, data, key, groups, delta, constants, devices, progress, independent: As for `certify`.
         posterior: For a kind that has one.
         weights: Trained parameters, for a kind that takes them.
         risk: One that the kind is valid for.
@@ -169,7 +176,7 @@ def certify_as(
     parts = _parts(kind, inequality, checked_risk(risk), unit_of(groups))
     check_prior(prior)
     check_progress(progress)
-    params = prior.mean
+    params, columns = prior.mean, column_names(data)
     if weights is not None and not kind.takes_weights:
         raise InputError(f"The kind {kind.name} takes no weights=. Its certificate would not be about them.")
     if weights is not None:
@@ -179,23 +186,32 @@ def certify_as(
     if kind.has_posterior or posterior is not None:
         posterior = checked_posterior(posterior)
         _check_same_prior(prior, posterior.prior)
+        if posterior.grouped and groups is None and not independent:
+            raise InputError(
+                "The posterior was trained with groups=, so its rows are not independent. Pass the same "
+                "groups= here. If these examples are independent, say so with independent=True."
+            )
         params = posterior.probe()
+        columns = posterior.columns or columns
+        data = data_in_order(data, columns)
     network, examples = trace_checked(model, prior, params, data, risk)
     sample = bound_sample(prior, examples, risk, groups)
     Setting(unit_count(sample.groups, sample.rows), delta, constants).check()
     if not sample.n:
         raise InputError(f"The bound's rows include none that the risk {risk.describe()} is taken over.")
     check_constants(constants, parts.inequality)
+    signs = checked_independence(examples, sample.groups, risk, independent)
     on = Evaluation(network, sample, Setting(sample.n, float(delta), constants), prior, posterior, weights)
     on = on._replace(key=key, devices=devices, progress=progress)
     # Reading the data takes one core, so it runs beside the trials.
     with ThreadPoolExecutor(1) as worker:
-        reading = worker.submit(hash_and_warnings, sample)
+        reading = worker.submit(_hashes, sample)
         if isinstance(examples.x, Source):
             # A user's source may not bear two readers at once.
             reading.result()
         measured = dict(vars(kind.measure(on)))
-    (data_hash, warnings), subject, count = reading.result(), measured.pop("subject"), measured.pop("count")
+    data_hash, hashed_rows = reading.result()
+    subject, count = measured.pop("subject"), measured.pop("count")
     measured |= {"errors": count.errors, "trials": count.trials, "capped": count.capped}
     measured |= {**measured.pop("figures"), **(comparisons(on, count) if kind.labelled else {})}
     measured = json.loads(json.dumps(measured, default=lambda array: array.tolist()))
@@ -214,8 +230,11 @@ def certify_as(
         candidates=prior.candidates,
         program=network.identity.digest,
         member=cast(Any, prior.member and prior.member.summary()),
-        assumptions=parts.assumptions(prior, network.holds_arrays),
-        warnings=warnings,
+        assumptions=parts.assumptions(prior, network.holds_arrays, independent),
+        warnings=tuple(sign.seen for sign in signs),
+        independent=independent,
+        columns=columns,
+        row_hashes=hashed_rows,
         constants=constants,
         hashes={"data": data_hash, **hashes_of(subject)},
         model=describe(module_of(model)),
@@ -233,12 +252,10 @@ def bound_sample(prior: Prior, examples: Examples, risk: Risk, groups: Any) -> S
     return Sample(examples, prior.bound_rows(examples, numbered), risk, numbered)
 
 
-def hash_and_warnings(sample: Sample) -> tuple[str, tuple[str, ...]]:
-    """The hash of all the data, and what in it speaks against independence. Its rows are remembered."""
-    (x, y), by_class = sample.examples, sample.risk.trained.by_class
-    data_hash, running = sample.examples.fingerprint(sample.groups), running_hashes(x)
-    remember(data_hash, running)
-    return data_hash, repeat_warnings(x, sample.groups, y if by_class else None, running)
+def _hashes(sample: Sample) -> tuple[str, RowHashes | None]:
+    """The hash of all the data; and that of each row, if the certificate could serve as a surrogate's."""
+    serves = sample.risk == ERROR and sample.groups is None
+    return sample.examples.fingerprint(sample.groups), row_hashes(sample.examples.x) if serves else None
 
 
 def comparisons(on: Evaluation, count: Count) -> dict[str, Any]:

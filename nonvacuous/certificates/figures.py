@@ -12,6 +12,7 @@ from nonvacuous.bounds.rounding import mean_bound, rounded_up
 from nonvacuous.certificates.counts import ClassCount, Count
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.examples import FEWEST_EXAMPLES
+from nonvacuous.core.frames import ColumnNames
 from nonvacuous.core.units import Unit
 from nonvacuous.risks.registry import stored_risk
 from nonvacuous.risks.risk import Risk
@@ -94,6 +95,9 @@ class Figures:
     surrogate: Mapping[str, Any] | None = field(default=None, repr=False)
     unlabelled: Positive | None = field(default=None, repr=False)
     disagreements: Whole | None = field(default=None, repr=False)
+    independent: bool = field(default=False, repr=False)
+    void: bool = field(default=False, repr=False)
+    columns: ColumnNames = field(default=(), repr=False)
 
     @property
     def bounded(self) -> Risk:

@@ -13,6 +13,7 @@ from nonvacuous.certificates.trials import chunk_shape, chunks, even_share, rows
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.examples import Examples
 from nonvacuous.core.features import Batch, Features, checked_inputs, example_of, row_count
+from nonvacuous.core.frames import in_order
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
 from nonvacuous.families.posterior import Posterior, checked_posterior
@@ -53,7 +54,7 @@ def predict(
     Args:
         model: The model that was certified.
         posterior: From `fit`, or a loaded run's.
-        x: Features, with one example to a row.
+        x: Features, with one example to a row. A frame's columns are matched by name to those of training.
         key: Use a new one for each call, or the calls share their noise.
         risk: The one that was certified. It says what the outputs stand for.
         frequencies: Draw so many times for each example, and return how often it got each class.
@@ -72,6 +73,7 @@ def predict(
     if not (isinstance(posterior, Posterior) and _holds_tracers(posterior)):
         with jax.ensure_compile_time_eval():
             checked_posterior(posterior)
+    x = in_order(x, posterior.columns)
     compiled = _is_compiled(posterior, x, key)
     draw = posterior.prior.mean if compiled else posterior.probe()
     network, x = _traced(model, posterior.prior, draw, x, risk, compiled)

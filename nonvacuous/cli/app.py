@@ -79,13 +79,17 @@ def verify(
             "--data",
             "--data-dir",
             metavar="DATA",
-            help="What was given to certify, or a folder with MNIST, Fashion-MNIST or CIFAR-10.",
+            help="What was given to certify, an NPZ file, or a folder with MNIST, Fashion-MNIST or CIFAR-10.",
         ),
+    ] = None,
+    unlabelled: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="For a run by disagreement, an NPZ file of its fresh inputs."),
     ] = None,
 ) -> None:
     """Recompute a run's hashes, KL, error and bound from its stored arrays."""
     with display(f"Verifying {folder}") as progress:
-        verification = nv.verify(folder, data=data, progress=progress)
+        verification = nv.verify(folder, data=data, unlabelled=unlabelled, progress=progress)
     from nonvacuous.class_names import with_labels
     from nonvacuous.storage.folder import stored_encoding
 

@@ -71,6 +71,10 @@ def certify(
     delimiter: common.Delimiter = None,
     sheet: common.Sheet = None,
     missing_labels: common.MissingLabels = None,
+    independent: Annotated[
+        bool,
+        Option("--independent", help="Your word that the rows are independent, whatever the checks see."),
+    ] = False,
 ) -> None:
     """Train an MLP on your own data, and certify its error, or another risk, on new examples.
 
@@ -86,7 +90,7 @@ def certify(
     from nonvacuous.class_names import with_labels
     from nonvacuous.recipes.own_data import Settings, edition_for, finished_run, prepare
     from nonvacuous.storage.encoding import Layout, MissingLabels
-    from nonvacuous.storage.folder import CERTIFICATE
+    from nonvacuous.storage.files import CERTIFICATE
     from nonvacuous.tabular.encoding import Reading
     from nonvacuous.tabular.sources import read_source
 
@@ -94,11 +98,15 @@ def certify(
         if holdout:
             raise InputError("--plot draws the PAC-Bayes training, and --holdout has none.")
         # Without matplotlib this fails now, and not after training.
-        from nonvacuous.plots import save_training_figure
+        from nonvacuous.plots import check_figure_free, save_training_figure
 
     out, title = Path("runs", Path(data).resolve().stem) if out is None else out, f"{data}, seed {seed}"
+    if plot:
+        check_figure_free(out)
     edition = edition_for(out, overwrite)
-    settings = Settings(widths, seed=seed, risk=risk, holdout=holdout, edition=edition, **chosen)
+    settings = Settings(
+        widths, seed=seed, risk=risk, holdout=holdout, independent=independent, edition=edition, **chosen
+    )
     layout = Layout(header, skip, charset, common.delimiter_mark(delimiter), sheet, edition)
     missing = cast(MissingLabels | None, missing_labels)
     reading = Reading(

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import nonvacuous as nv
 from nonvacuous.cli import common
-from nonvacuous.cli.common import BAD_INPUT, complain, remark, resumable, say, show_table, suggest
+from nonvacuous.cli.common import BAD_INPUT, complain, resumable, say, show_table, suggest
 from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.progress import display
 from nonvacuous.recipes.columns import COLUMNS, TableFigures, column_named
@@ -57,13 +57,13 @@ def reproduce(
     if longer and (recipe != "paper" or any(column_named(name).random_labels for name in names)):
         raise InputError("--longer is a schedule of --recipe paper, for the T columns.")
 
-    from nonvacuous.recipes.paper import LONGER_SCHEDULE, OLDER_SETTINGS, Plan
+    from nonvacuous.recipes.paper import LONGER_SCHEDULE, Plan
     from nonvacuous.recipes.pipeline import is_finished
 
     changes = LONGER_SCHEDULE | changes if longer else changes
     if plot:
         # Without matplotlib this fails now, and not after training.
-        from nonvacuous.plots import save_training_figure
+        from nonvacuous.plots import check_figure_free, save_training_figure
 
     out, status = Path("runs", recipe) if out is None else out, 0
     plans = {
@@ -71,12 +71,11 @@ def reproduce(
         for name in names
     }
     kept = [folder for folder, plan in plans.items() if is_finished(folder, plan.notes, overwrite=overwrite)]
+    for folder in plans if plot else ():
+        check_figure_free(folder)
     changes |= {"seed": seed, "overwrite": overwrite, "data_dir": data_dir}
     for folder, plan in plans.items():
         note = ": already finished, and kept (--overwrite runs it again)" if folder in kept else ""
-        if plan.is_older:
-            older = f"{folder} has older settings, and keeps them: {OLDER_SETTINGS[recipe]}."
-            remark(f"{older} For today's, choose another --out.")
         try:
             with resumable(), display(plan.title + note) as progress:
                 run = nv.reproduce(plan.column.name, recipe, out=folder, progress=progress, **changes)
@@ -94,11 +93,11 @@ def reproduce(
 
 
 def _beside_the_published(plan: Any, run: "nv.Run") -> list[list[str]]:
-    name, changed = plan.column.name, run.notes["changed"]
+    name, changed = plan.column.name, plan.notes["changed"]
     label = plan.recipe.name + (" (one draw)" if changed == ["draws"] else " (changed)" * bool(changed))
     ours, theirs = (
         TableFigures.of(run.certificate, run.notes).as_text(),
         plan.column.published.as_text(published=True),
     )
-    header = ["", f"{name} {label}{' (older settings)' * plan.is_older}", f"{name} published"]
+    header = ["", f"{name} {label}", f"{name} published"]
     return [header, *([row, ours[row], theirs[row]] for row in ours)]

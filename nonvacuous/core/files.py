@@ -3,7 +3,7 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import filelock
@@ -13,8 +13,8 @@ from nonvacuous.core.errors import DamagedRunError, InputError, first_line
 Folder = str | os.PathLike[str]
 
 
-def write_whole(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write every file aside, and only then move them into place, in order.
+def write_whole(folder: Path, files: Mapping[str, bytes], stale: Collection[str] = ()) -> None:
+    """Write every file aside, and only then remove the `stale` ones and move the new into place, in order.
 
     A full disk therefore changes nothing. The last file vouches for the rest, and is absent meanwhile.
     """
@@ -31,6 +31,8 @@ def write_whole(folder: Path, files: Mapping[str, bytes]) -> None:
                     os.fsync(file.fileno())
             if len(files) > 1:
                 (folder / list(files)[-1]).unlink(missing_ok=True)
+            for name in stale:
+                (folder / name).unlink(missing_ok=True)
             for name, path in staged.items():
                 path.replace(folder / name)
         finally:

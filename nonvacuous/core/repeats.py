@@ -18,10 +18,6 @@ _PARTS, _PROBED_ROWS, _PROBED_BYTES = 8, 256, 1 << 24
 _TIMES_HALVES, _TIMES_TREE = 10, 50
 # Clean public tables have up to about one copy in a hundred rows.
 _FEWEST, _LEAST_SHARE = 3, 0.02
-# The rows' hashes of the data that was certified last, by its own hash. No certificate stores them, since
-# they would tell its reader who is in the data.
-_CERTIFIED: dict[str, NDArray[np.uint64]] = {}
-_MOST_REMEMBERED = 8
 
 
 def running_hashes(x: Features) -> NDArray[np.uint64]:
@@ -30,32 +26,6 @@ def running_hashes(x: Features) -> NDArray[np.uint64]:
     factors = hashed_words(b"repeats", width) | np.uint64(1)
     parts = (np.add.reduceat(_bits(block) * factors, starts, axis=1) for block in blocks(x))
     return np.concatenate([each.cumsum(axis=1, dtype=np.uint64) for each in parts])
-
-
-def remember(data_hash: str, running: NDArray[np.uint64]) -> None:
-    """Keep the hashes of these rows for `overlap_warnings`."""
-    _CERTIFIED.pop(data_hash, None)
-    _CERTIFIED[data_hash] = running[:, -1].copy()
-    for oldest in list(_CERTIFIED)[:-_MOST_REMEMBERED]:
-        _CERTIFIED.pop(oldest, None)
-
-
-def overlap_warnings(x: Features, data_hash: str) -> tuple[str, ...] | None:
-    """A sentence on the inputs that occur in other data, if more do than that data's own rows repeat.
-
-    It is None if this process has not lately read that data.
-    """
-    if (known := _CERTIFIED.get(data_hash)) is None:
-        return None
-    found, counts = np.isin(running_hashes(x)[:, -1], known), np.unique(known, return_counts=True)[1]
-    chance = 1 - np.sum(counts == 1) / len(known)
-    spread = np.sqrt(chance * (1 - chance) * (1 / len(found) + 2 / len(known)))
-    if found.sum() < _FEWEST or found.mean() <= chance + _LEAST_SHARE + 4 * spread:
-        return ()
-    return (
-        f"{found.sum():,} of the {len(found):,} unlabelled inputs occur among the surrogate's examples, far "
-        "more than chance explains. If they are the same examples, the bound is void. Use fresh inputs.",
-    )
 
 
 def repeat_warnings(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nonvacuous.core.errors import InputError
+from nonvacuous.core.frames import ColumnNames
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.randomness import normals, stream
 from nonvacuous.core.trees import Params, paths
@@ -30,11 +31,15 @@ class Posterior:
         prior_log_variance: ln λ, which picks the member: one number, or one for each layer of a structured
             prior. It must lie on the grid to be certified.
         blocks: The factors.
+        grouped: Whether it was trained on rows that come in groups. It is then not certified without them.
+        columns: The names of the columns that it was trained on, if the features were a frame.
     """
 
     prior: Prior
     prior_log_variance: jax.Array
     blocks: tuple[Block, ...] = field(repr=False)
+    grouped: bool = field(default=False, repr=False, metadata={"static": True})
+    columns: ColumnNames = field(default=(), repr=False, metadata={"static": True})
 
     def scale(self, block: Block) -> jax.Array:
         """The block's √λ."""

@@ -5,7 +5,6 @@ from .own_data import table_warnings as table_warnings
 from .paper import RECIPES as RECIPES
 from .paper import Plan as Plan
 from .paper import Recipe as Recipe
-from .paper import is_first_edition as is_first_edition
 from .pipeline import Pipeline as Pipeline
 from .pipeline import finish as finish
 from .pipeline import is_finished as is_finished

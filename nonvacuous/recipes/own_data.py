@@ -15,20 +15,22 @@ from nonvacuous.certificates.kind import Kind
 from nonvacuous.certificates.kinds.draws import MOST_DRAWS, SingleDraw
 from nonvacuous.certificates.kinds.holdout import Holdout
 from nonvacuous.certificates.kinds.stochastic import Stochastic
+from nonvacuous.core.dependence import Sign, refuse_dependence
 from nonvacuous.core.errors import InputError, abridged, check_choice, check_count, check_probability
 from nonvacuous.core.examples import Examples, Rows
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import checksum
 from nonvacuous.core.progress import Progress, silent
-from nonvacuous.core.repeats import repeat_warnings
 from nonvacuous.core.units import Groups, among, prior_rows, unit_count
 from nonvacuous.families.family import DEFAULT_GRID
 from nonvacuous.models.networks import MLP
 from nonvacuous.recipes import tuning
 from nonvacuous.recipes.pipeline import Pipeline, finish, stored_settings
+from nonvacuous.risks.independence import check_word, signs_for
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.storage.encoding import Edition, Encoding
+from nonvacuous.storage.files import OVERWRITE
 from nonvacuous.storage.folder import Run
 from nonvacuous.tabular.checks import findings
 from nonvacuous.tabular.encoding import Reading, describe_reading, encoded, examples_in, learn_encoding
@@ -63,8 +65,10 @@ class Settings:
     risk: str = "error"
     holdout: bool = False
     edition: Edition = 2
+    independent: bool = False
 
     def __post_init__(self) -> None:
+        check_word(self.independent)
         MLP(self.hidden or ())
         check_choice("prior", self.prior, _SHARES)
         check_probability("The prior's share of the rows", self.share)
@@ -139,6 +143,8 @@ class Settings:
     def describe(self) -> dict[str, Any]:
         """What identifies the recipe in a run's notes."""
         every = dataclasses.asdict(self) | {"name": "own data", "prior_share": self.share}
+        # Training does not depend on it, so a run that was begun without it resumes with it.
+        del every["independent"]
         every["hidden"] = self.hidden if self.is_tuned else self.sizes[0]
         return {name: value for name, value in every.items() if _SINCE_FIRST_EDITION.get(name, ...) != value}
 
@@ -150,7 +156,8 @@ class Prepared(NamedTuple):
         prior_rows: Those that the encoding was learnt on, which `Prior.learn` will get too.
         file: Its name, without the folder.
         reading: Sentences on how the file was understood.
-        warnings: Sentences on what in it speaks against the assumptions.
+        warnings: Sentences on what in it limits the bound's use, but voids nothing.
+        signs: What in it speaks against independence.
     """
 
     encoding: Encoding
@@ -160,6 +167,7 @@ class Prepared(NamedTuple):
     file: str
     reading: tuple[str, ...]
     warnings: tuple[str, ...]
+    signs: tuple[Sign, ...]
 
 
 def edition_for(out: Path, overwrite: bool) -> Edition:
@@ -189,17 +197,20 @@ def prepare(whole: Source, reading: Reading, settings: Settings) -> Prepared:
             )
         fate = "count as errors" if risk == ERROR else "play no part"
         said.append(f"Rows of a class that is not among the prior's rows {fate}: {which}.")
-    warnings = list(findings(source, encoding, examples, groups))
+    found = list(findings(source, encoding, examples, groups))
+    warnings = [each for each in found if " void" not in each]
+    signs = (*(Sign(each) for each in found if " void" in each), *signs_for(examples, groups, risk))
     if len(source.lines) < len(whole.lines):
         which = counted(required_labels(whole, encoding.label)[~np.isin(whole.lines, source.lines)])
         warnings.append(
             f"Rows without a label were left out: {which}. The bound is only about rows that have one."
         )
-    return Prepared(encoding, examples, groups, rows, whole.path.resolve().name, tuple(said), tuple(warnings))
+    file = whole.path.resolve().name
+    return Prepared(encoding, examples, groups, rows, file, tuple(said), tuple(warnings), signs)
 
 
 def table_warnings(path: Folder, *, label: str | None = None, group: str | None = None) -> tuple[str, ...]:
-    """Give the warnings that `nonvacuous certify` would store for a classifier's table, without training.
+    """Give what would stop `nonvacuous certify` on a classifier's table, and its warnings, without training.
 
     Args:
         path, label, group: The file, and its `--label` and `--group`.
@@ -212,13 +223,14 @@ def table_warnings(path: Folder, *, label: str | None = None, group: str | None 
     '200 of the 400 rows repeat the features '
     """
     table = prepare(read_source(path, label=label), Reading(label, group=group), Settings())
-    return (*repeat_warnings(table.examples.x, table.groups), *table.warnings)
+    return (*(sign.seen for sign in table.signs), *table.warnings)
 
 
 def trained_run(
     table: Prepared, settings: Settings, checkpoint: Folder | None = None, progress: Progress = silent
 ) -> Run:
     """Make the choices, train and certify."""
+    _refuse_dependent(table, settings)
     encoding, examples, groups, rows, *_ = table
     risk, outputs = settings.risk_for(encoding), len(encoding.classes) if len(encoding.classes) > 2 else 1
     widths = np.array([examples.x.shape[1], *settings.sizes[-1], outputs], float)
@@ -229,9 +241,10 @@ def trained_run(
     steps = min(max(_EPOCHS * len(examples.y) // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
     hidden, kind = settings.sizes[0], settings.kind
     notes: dict[str, Any] = {"file": table.file, "reading": table.reading}
-    learn: dict[str, Any] = {"share": settings.share}
+    # `prepare` has checked the rows.
+    learn: dict[str, Any] = {"share": settings.share, "independent": True}
     fit: dict[str, Any] = {"steps": steps if settings.steps is None else settings.steps, "batch_size": _BATCH}
-    certify: dict[str, Any] = {"delta": settings.delta}
+    certify: dict[str, Any] = {"delta": settings.delta, "independent": settings.independent}
     if settings.prior == "init":
         # An untrained prior still needs the split: the encoding has seen those rows.
         learn |= {"steps": 0, "grid": DEFAULT_GRID}
@@ -247,7 +260,8 @@ def trained_run(
             fit["inequality"] = certify["inequality"] = catoni_at(chosen.beta)
     pipeline = Pipeline(MLP(hidden, outputs), kind, learn=learn, fit=fit, certify=certify, risk=risk)
     run, _ = pipeline.run(examples, settings.key, checkpoint, progress, groups)
-    certificate = replace(run.certificate, warnings=(*run.certificate.warnings, *table.warnings))
+    warnings = (*(sign.seen for sign in table.signs), *table.warnings)
+    certificate = replace(run.certificate, warnings=warnings, row_hashes=None)
     if risk.by_class:
         certificate = replace(certificate, assumptions=(*certificate.assumptions, _NO_OTHER_CLASS))
     if settings.prior == "init":
@@ -258,6 +272,7 @@ def trained_run(
 
 def finished_run(table: Prepared, settings: Settings, out: Path, overwrite: bool, progress: Progress) -> Run:
     """Train, certify and save. The same call resumes, or returns the run if it has finished."""
+    _refuse_dependent(table, settings)
     recipe = settings.describe()
     data = checksum([table.examples.fingerprint(table.groups), table.encoding.describe()])
     notes = {"data": data, "seed": recipe.pop("seed"), "recipe": recipe}
@@ -266,4 +281,14 @@ def finished_run(table: Prepared, settings: Settings, out: Path, overwrite: bool
         run = trained_run(table, settings, checkpoint, progress)
         return replace(run, notes=notes | dict(run.notes))
 
-    return finish(out, notes, job, overwrite=overwrite)
+    run = finish(out, notes, job, overwrite=overwrite, kind=settings.kind)
+    if run.certificate.void:
+        raise InputError(
+            f"{out} already holds this run. {run.certificate.guarantee} To certify anew, {OVERWRITE}."
+        )
+    return run
+
+
+def _refuse_dependent(table: Prepared, settings: Settings) -> None:
+    if not settings.independent:
+        refuse_dependence(table.signs)

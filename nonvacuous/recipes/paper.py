@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 import jax
+import msgspec
 import numpy as np
 import optax
 
 from nonvacuous.bounds.capacity import vc_dimension
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, monte_carlo_bound
 from nonvacuous.certificates.counts import Sample
+from nonvacuous.certificates.kind import Kind
 from nonvacuous.certificates.kinds.draws import MOST_DRAWS, SingleDraw
 from nonvacuous.certificates.kinds.stochastic import DEFAULT_TRIALS, Stochastic
 from nonvacuous.certificates.trials import count_errors, error_rate
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import InputError, check_choice, check_count, check_probability
 from nonvacuous.core.examples import Examples
-from nonvacuous.core.files import Folder
+from nonvacuous.core.files import Folder, reading
 from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
@@ -40,11 +42,6 @@ from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.fit import cosine_adam
 from nonvacuous.training.objective import Method
 
-OLDER_SETTINGS = {
-    "paper": "each variance starts in proportion to |w|, where today's recipe starts each standard deviation "
-    "so, as the authors' code does",
-    "tight": "it samples the last hidden layer's noise, and takes up to four times today's steps",
-}
 _CHANGEABLE = ("delta", "draws", "learning_rate", "optimizer", "sgd_epochs", "steps", "trials")
 # The command in the authors' README: 1,000 epochs, the first 251 at the higher rate.
 LONGER_SCHEDULE = {"optimizer": "rmsprop-early", "steps": 550_000}
@@ -66,7 +63,7 @@ class Recipe:
         learning_rate: The highest rate.
         steps: The length of PAC-Bayes training.
         batch_size: Its batch.
-        start_variance: Each weight's variance starts at this times its size. See `first_edition`.
+        start_variance: Each weight's variance starts at this times its size.
         monte_carlo_share: The part of `delta` spent on Monte Carlo.
         trials: The least number of Monte Carlo trials.
         delta: The total.
@@ -108,6 +105,10 @@ class Recipe:
     def delta_monte_carlo(self) -> float:
         return float(f"{self.delta * self.monte_carlo_share:.12g}")
 
+    @property
+    def kind(self) -> Kind:
+        return SingleDraw(self.draws) if self.draws else Stochastic(self.trials, self.delta_monte_carlo)
+
     def pipeline(self, model: MLP) -> Pipeline:
         """The stages that these settings stand for."""
 
@@ -119,14 +120,15 @@ class Recipe:
             length = {"steps": self.steps, "batch_size": self.batch_size}
             return {**start, **length, "optimizer": self.transformation(), **vars(self.method)}
 
-        kind = SingleDraw(self.draws) if self.draws else Stochastic(self.trials, self.delta_monte_carlo)
         prior = {
             "structure": self.structure(len(model.hidden)),
             "grid": self.grid,
             "candidates": self.candidates,
         }
         certify = {"delta": self.delta, "constants": "maurer" if self.draws else self.method.constants}
-        return Pipeline(model, kind, prior, sgd={"epochs": self.sgd_epochs}, fit=training, certify=certify)
+        return Pipeline(
+            model, self.kind, prior, sgd={"epochs": self.sgd_epochs}, fit=training, certify=certify
+        )
 
     def structure(self, hidden_layers: int) -> Structure | None:
         if self.tapers is None:
@@ -219,37 +221,14 @@ def recipe_for(name: str, column: Column) -> Recipe:
     return replace(recipe, sgd_epochs=120)
 
 
-def first_edition(recipe: Recipe) -> Recipe:
-    """A column's recipe as release 0.1 had it.
-
-    "paper" started each variance at |w|, or for R-600 at |w|/10. "tight" sampled every layer's noise.
-    """
-    if recipe.name == TIGHT.name:
-        sampled = replace(TIGHT.method, sampler="auto")
-        return replace(TIGHT, method=sampled, learning_rate=0.05, steps=15_400, sgd_epochs=recipe.sgd_epochs)
-    if recipe.start_deviation is None:
-        return recipe
-    share = 1.0 if recipe.start_deviation == PAPER.start_deviation else 0.1
-    return replace(recipe, start_variance=share, start_deviation=None)
-
-
-def is_first_edition(settings: Mapping[str, Any]) -> bool:
-    """Say whether a stored run has settings of release 0.1 that have changed since.
-
-    Args:
-        settings: The "recipe" in its notes.
-
-    Returns:
-        For "paper", whether its variances started in proportion to the size of the weights. For "tight",
-        whether it sampled the noise of the last hidden layer.
-
-    >>> is_first_edition(vars(RECIPES["paper"]))
-    False
-    """
-    match settings:
-        case {"method": {"sampler": "auto"}} if not settings.get("tapers"):
-            return True
-    return settings.get("start_variance") is not None
+def _stored_recipe(stored: Mapping[str, Any]) -> Recipe:
+    """The recipe that a run folder's settings describe."""
+    settings = {name: value for name, value in stored.items() if name not in ("column", "seed", "recipe")}
+    basis = stored["method"]["basis"]
+    settings["method"] = Method(**stored["method"] | {"basis": basis and Eigenbasis(**basis)})
+    settings["grid"] = VarianceGrid(**stored["grid"])
+    settings["tapers"] = msgspec.convert(stored["tapers"], tuple[Taper, ...] | None)
+    return Recipe(name=stored["recipe"], **settings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -270,25 +249,27 @@ class Plan:
         return cls(task, dataclasses.replace(recipe_for(recipe, task), **changes), int(seed), changes)
 
     def as_begun_in(self, folder: Path, *, overwrite: bool) -> Self:
-        """The plan with the older settings, if any, of the run that the folder would keep or resume."""
-        if not is_first_edition(stored_settings(folder, overwrite=overwrite)):
-            return self
-        return replace(self, recipe=replace(first_edition(self.recipe), **self.changes))
+        """The plan under the settings that are stored with the run that the folder would keep or resume.
 
-    @property
-    def is_older(self) -> bool:
-        return is_first_edition(dataclasses.asdict(self.recipe))
+        Stored settings that differ only in what a user can change stand for another run, and are not taken.
+        """
+        stored = stored_settings(folder, overwrite=overwrite)
+        if (stored.get("recipe"), stored.get("column")) != (self.recipe.name, self.column.name):
+            return self
+        with reading(folder):
+            begun = _stored_recipe(stored)
+        if replace(begun, **{name: getattr(self.recipe, name) for name in _CHANGEABLE}) == self.recipe:
+            return self
+        return replace(self, recipe=replace(begun, **self.changes))
 
     @property
     def title(self) -> str:
-        older = " (older settings)" * self.is_older
-        return f"{self.column.name}, recipe {self.recipe.name}{older}, seed {self.seed}"
+        return f"{self.column.name}, recipe {self.recipe.name}, seed {self.seed}"
 
     @property
     def notes(self) -> dict[str, Any]:
         """What identifies the run in its folder."""
         recipe, standard = self.recipe, recipe_for(self.recipe.name, self.column)
-        standard = first_edition(standard) if self.is_older else standard
         changed = sorted(name for name, value in vars(recipe).items() if value != vars(standard).get(name))
         task = {"column": self.column.name, "seed": self.seed}
         return {**task, "recipe": dataclasses.asdict(recipe), "changed": changed}
@@ -312,8 +293,7 @@ def reproduce(
         recipe: "tight"; "structured", which has a better prior; or the paper's own protocol, "paper".
         seed: Gives the initialisation and all other randomness. Fix it beforehand.
         out: The run folder to write. Checkpoints go there meanwhile, so the same call resumes.
-            If that call has finished, its run is returned. A run that an earlier release began keeps
-            the settings that it stored.
+            If that call has finished, its run is returned. A run goes on under the settings that it stores.
         overwrite: Replace a finished run in `out`, or an unfinished one with other settings.
         data_dir: A folder with your own copy of MNIST.
         progress: Called as each stage advances.
@@ -333,7 +313,7 @@ def reproduce(
         raise InputError("On several hosts, leave out `out` and let one of them save the run.")
     plan = plan.as_begun_in(Path(out), overwrite=overwrite)
     job = functools.partial(_run, plan, data, test, progress)
-    return finish(Path(out), plan.notes, job, overwrite=overwrite)
+    return finish(Path(out), plan.notes, job, overwrite=overwrite, kind=plan.recipe.kind)
 
 
 def _run(plan: Plan, data: Examples, test: Examples, progress: Progress, checkpoint: Path | None) -> Run:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,12 +19,26 @@ from nonvacuous.certificates.kinds.stochastic import Stochastic
 from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.examples import Data, checked_data
 from nonvacuous.core.files import Folder, exclusive, reading, write_whole, writing_to
+from nonvacuous.core.frames import column_names
 from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.trees import Params
+from nonvacuous.core.units import checked_groups
 from nonvacuous.priors import Prior, input_options
+from nonvacuous.risks.independence import check_independence
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.storage.folder import CERTIFICATE, OVERWRITE, UNFINISHED, Run, check_free, load, read_record
+from nonvacuous.storage.files import (
+    CERTIFICATE,
+    FILES,
+    OVERWRITE,
+    UNFINISHED,
+    check_free,
+    files_of,
+    written_by_the_run,
+)
+from nonvacuous.storage.folder import Run, load, read_record
+from nonvacuous.storage.migrate import migrated_settings
+from nonvacuous.tracing.network import trace_on
 from nonvacuous.training.checkpoint import refuse_other_settings
 from nonvacuous.training.fit import fit
 from nonvacuous.training.sgd import train
@@ -31,11 +46,9 @@ from nonvacuous.training.sgd import train
 Options = Mapping[str, Any]
 """Keyword arguments."""
 _SETTINGS, _LOCK = "settings.json", "run.lock"
-# Present while the run's files are moved into place, so that those left by a kill are known to be ours.
+# Lists the run's files while they are moved into place, so that those left by a kill are known to be ours.
 _SAVING = "saving"
 _STAGES = ("prior", "sgd", "pac-bayes-training")
-# What a run did if its stored settings have no such entry. It must not pass for a run with any other value.
-_IF_UNNAMED = {"draws": 0, "start_deviation": None, "tapers": None}
 
 Notes = Mapping[str, Any]
 """What identifies a run: its column or its data, its seed and its recipe's settings."""
@@ -55,6 +68,7 @@ class Pipeline:
         fit: For `fit`; or a function that gives them, from the weights that it starts from.
         certify: For `certify_as`.
         risk: What every stage trains on or bounds.
+        independent: The user's word that the examples are independent. Without it, they are checked first.
     """
 
     model: nn.Module
@@ -66,6 +80,7 @@ class Pipeline:
     fit: Options | Callable[[Params], Options] = field(default_factory=dict)
     certify: Options = field(default_factory=dict)
     risk: Risk = ERROR
+    independent: bool = False
 
     def run(
         self,
@@ -86,27 +101,36 @@ class Pipeline:
         >>> Pipeline(model, fit={"steps": 300}).run(data, key)[0].certificate.bound < 0.2
         True
         """
-        model, data, weights, first_stage = self.model, checked_data(data), None, None
+        model, weights, first_stage = self.model, None, None
+        checked = checked_data(data)
+        # A source is read and hashed once for all. A frame keeps the names of its columns.
+        data = data if column_names(data) else checked
+        certify: Options = {"independent": self.independent, **self.certify}
         task: Options = {"key": key, "risk": self.risk, "groups": groups}
         common: Options = {**task, "checkpoint": checkpoint, "progress": progress}
         prior: Any = self.prior
         if isinstance(prior, Mapping):
-            prior = Prior.at_init(model, key, **input_options(data[0]), **prior)
+            prior = Prior.at_init(model, key, **input_options(checked[0]), **prior)
         if self.learn is not None:
-            prior = Prior.learn(model, data, start=prior, **{**common, **self.learn})
+            learn = {**common, "independent": certify["independent"], **self.learn}
+            prior = Prior.learn(model, data, start=prior, **learn)
+        else:
+            examples = trace_on(model, prior.mean, checked, prior.frozen, risk=self.risk)[1]
+            numbered = checked_groups(groups, len(examples.y))
+            check_independence(examples, numbered, self.risk, certify["independent"])
         if self.sgd is not None:
             weights, first_stage = train(model, prior, data, **common, **self.sgd)
         if self.warm_up is not None:
             weights = fit(model, prior, data, start=weights, **task, **self.warm_up)[0].mean
         if self.kind.stored_as == "prior":
-            return Run(*certify_as(self.kind, model, prior, data, **task, **self.certify)), weights
+            return Run(*certify_as(self.kind, model, prior, data, **task, **certify)), weights
         options = {"start": weights, **(self.fit(weights) if callable(self.fit) else self.fit)}
         posterior, history = fit(model, prior, data, **common, **options)
         rows: list[Any] = history
         if first_stage is not None:
             stages = {"sgd": first_stage, "pac-bayes": history}
             rows = [{"stage": name, **row} for name in stages for row in stages[name]]
-        options = {"posterior": posterior, **task, "progress": progress, **self.certify}
+        options = {"posterior": posterior, **task, "progress": progress, **certify}
         options |= {"weights": posterior.mean} if self.kind.takes_weights else {}
         return Run(*certify_as(self.kind, model, prior, data, **options), rows), weights
 
@@ -129,9 +153,10 @@ def is_finished(folder: Folder, notes: Notes, *, overwrite: bool) -> bool:
         if not stored.keys() >= notes.keys():
             check_free(folder, overwrite=False)
         way_out = f"Choose another folder, or {OVERWRITE}."
-        _refuse_another_run(folder, stored_settings(folder, overwrite=False), notes, way_out)
+        refuse_other_settings(folder, stored_settings(folder, overwrite=False), _flat(notes), way_out)
         return True
-    check_free(folder, overwrite=overwrite or (folder / UNFINISHED / _SAVING).exists())
+    left = _left_by_a_kill(folder)
+    check_free(folder, [name for name in FILES if name not in left], overwrite=overwrite)
     return False
 
 
@@ -140,7 +165,7 @@ def stored_settings(folder: Path, *, overwrite: bool) -> dict[str, Any]:
     if not overwrite and (folder / CERTIFICATE).is_file():
         notes = read_record(folder)["notes"]
         with reading(folder / CERTIFICATE):
-            return _IF_UNNAMED | _flat(notes) if "recipe" in notes else {}
+            return migrated_settings(_flat(notes)) if "recipe" in notes else {}
     # `finish` reports unreadable settings, or with `overwrite` drops them.
     with contextlib.suppress(InputError):
         return _unfinished_settings(folder / UNFINISHED)
@@ -163,7 +188,7 @@ def finish(
         notes: What identifies the run: its "column" or "data", its "seed", and a "recipe" with a "name".
         job: Makes the run, with these notes among its own, given a folder for its checkpoints.
         overwrite: Replace a finished run, and drop checkpoints from other settings, which else are refused.
-        kind: Your own kind, if the run is of one.
+        kind: The run's kind. One of your own must be given.
         backbone: As for `Run.save`.
 
     Returns:
@@ -177,9 +202,13 @@ def finish(
         return load(folder, kind=kind, backbone=backbone)
     place = Path(folder, UNFINISHED)
     with _no_empty_folders(place), exclusive(place / _LOCK), writing_to(place):
+        _remove(Path(folder), [*_left_by_a_kill(Path(folder)), f"{UNFINISHED}/{_SAVING}"])
+        check_free(folder, FILES if kind is None else files_of(kind), overwrite=overwrite)
         try:
-            stored = _unfinished_settings(place)
-            _refuse_another_run(place, stored, notes, f"Repeat the first command, or {OVERWRITE}.")
+            if stored := _unfinished_settings(place):
+                refuse_other_settings(
+                    place, stored, _flat(notes), f"Repeat the first command, or {OVERWRITE}."
+                )
         except InputError:
             if not overwrite:
                 raise
@@ -192,8 +221,9 @@ def finish(
             if isinstance(error, DivergenceError) or not any(place.glob("*.safetensors")):
                 _clear(place)
             raise
-        check_free(folder, overwrite=overwrite or (place / _SAVING).exists())
-        (place / _SAVING).touch()
+        names = files_of(run.certificate.parts.kind)
+        check_free(folder, names, overwrite=overwrite)
+        write_whole(place, {_SAVING: "\n".join([*names, *written_by_the_run(Path(folder))]).encode()})
         run.save(folder, overwrite=True, backbone=backbone)
         _clear(place)
     return run
@@ -215,12 +245,14 @@ def _no_empty_folders(place: Path) -> Iterator[None]:
         raise
 
 
-def _refuse_another_run(path: Path, stored: Mapping[str, Any], notes: Notes, way_out: str) -> None:
-    """Refuse stored settings that differ from those of the notes, or that name others."""
-    ours = _IF_UNNAMED | _flat(notes)
-    refuse_other_settings(path, stored, ours, way_out)
-    for name in sorted(stored.keys() ^ ours.keys()) if stored else ():
-        raise InputError(f"{path} is from another run: only one of the two sets {name}. {way_out}")
+def _left_by_a_kill(folder: Path) -> list[str]:
+    """The files that a run was moving into place, or replacing, when it was killed."""
+    marker = folder / UNFINISHED / _SAVING
+    if not marker.is_file() or (folder / CERTIFICATE).exists():
+        return []
+    listed = marker.read_text(encoding="utf-8").split() or FILES
+    # The list may come from someone else's folder, and must not lead out of it.
+    return [name for name in listed if re.fullmatch(r"(surrogate/)?\w+\.\w+", name)]
 
 
 def _flat(notes: Notes) -> dict[str, Any]:
@@ -233,7 +265,7 @@ def _unfinished_settings(place: Path) -> dict[str, Any]:
     if not (path := place / _SETTINGS).exists():
         return {}
     with reading(path, advice=f"To start again, {OVERWRITE}."):
-        return _IF_UNNAMED | dict(json.loads(path.read_bytes()))
+        return migrated_settings(dict(json.loads(path.read_bytes())))
 
 
 def _clear(place: Path) -> None:

@@ -87,6 +87,8 @@ def choose(
         "groups": groups,
         "share": _TRAINED_SHARE,
         "grid": _only(0),
+        # The whole table has been checked.
+        "independent": True,
     }
     trials: list[tuple[float, int, MLP, Prior, NDArray[Any]]] = []
     for hidden, decay in candidates:

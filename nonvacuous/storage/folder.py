@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from nonvacuous.certificates.kind import Kind, Networks, Subject, hashes_of, pos
 from nonvacuous.certificates.kinds.disagreement import builds_on
 from nonvacuous.certificates.kinds.registry import KINDS
 from nonvacuous.core.errors import DamagedRunError, InputError, check_choice
-from nonvacuous.core.files import Folder, reading, write_whole, writing_to
+from nonvacuous.core.files import Folder, reading, write_whole
 from nonvacuous.core.hashing import checksum, fingerprint
 from nonvacuous.core.trees import Params
 from nonvacuous.families.posterior import Posterior
@@ -41,27 +40,27 @@ from nonvacuous.storage.backbone import (
     taken_back,
 )
 from nonvacuous.storage.encoding import Encoding
+from nonvacuous.storage.files import (
+    CERTIFICATE,
+    CODE,
+    FILES,
+    HISTORY,
+    NETWORK,
+    POSTERIOR,
+    PRIOR,
+    SURROGATE,
+    UNFINISHED,
+    array_files,
+    check_free,
+    files_of,
+    written_by_the_run,
+)
+from nonvacuous.storage.migrate import FORMAT, migrated_record
 from nonvacuous.tracing.adapters import plain
 
-FORMAT = 2
-# Format 1 is about the error on independent rows, which is what these keys say by default.
-_SINCE_FORMAT_2 = ("risk", "unit", "warnings", "classes", "capped")
-CERTIFICATE, PRIOR, POSTERIOR, HISTORY = FILES = (
-    "certificate.json",
-    "prior.safetensors",
-    "posterior.safetensors",
-    "history.json",
-)
-# An ordinary network's run may have one of these, and has a posterior only if it was drawn from one.
-NETWORK, CODE = "network.safetensors", "network.bin"
-SURROGATE = "surrogate"
-"""The folder, inside a run of the kind "disagreement", of the run that it builds on."""
-_ANY_FILES = (*FILES, NETWORK, CODE)
-UNFINISHED = "unfinished-run"
 # Well below the depth at which printing or comparing a value would exhaust Python's stack.
 _DEEPEST = 200
 _WIDEST_EMPTY = 1 << 20
-OVERWRITE = "replace it with --overwrite (in Python, overwrite=True)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +119,8 @@ class Run:
 
         Args:
             folder: It is made if it is not there.
-            overwrite: Replace a run that it holds.
+            overwrite: Replace a run that it holds, with its report, plot and surrogate. A file that no run
+                wrote is never replaced.
             backbone: Any pytree or module that holds all the prior's frozen arrays, which you keep
                 elsewhere. Only their hashes are then stored, and `load` and `verify` ask for them. In a run
                 with a surrogate, they are the surrogate's.
@@ -169,17 +169,19 @@ class Run:
             "history": checksum(history),
         }
         _check_depth([record, history])
-        check_free(folder, overwrite=overwrite)
+        check_free(folder, files_of(kind), overwrite=overwrite)
         contents[HISTORY] = ("[\n" + ",\n".join(map(json.dumps, history)) + "\n]\n").encode()
         record["checksum"] = checksum(record)
         contents[CERTIFICATE] = f"{json.dumps(record, indent=2)}\n".encode()
+        stale = set(written_by_the_run(Path(folder))) - contents.keys()
         if self.surrogate is not None:
             self.surrogate.save(Path(folder, SURROGATE), overwrite=overwrite, backbone=backbone)
-        write_whole(Path(folder), contents)
-        with writing_to(Path(folder)):
-            # What a replaced run of another kind left must not pass for a part of this one.
-            for name in set(_ANY_FILES) - contents.keys():
-                Path(folder, name).unlink(missing_ok=True)
+            stale = {name for name in stale if not name.startswith(SURROGATE)}
+        write_whole(Path(folder), contents, stale)
+        if any(name.startswith(SURROGATE) for name in stale):
+            # It stays if the user keeps other files there.
+            with contextlib.suppress(OSError):
+                Path(folder, SURROGATE).rmdir()
 
 
 class Summary(NamedTuple):
@@ -308,8 +310,6 @@ def read_outline(
         index = arrays.described_index(record["posterior"], prior) if parts.kind.has_posterior else None
         summary = Summary(certificate, history, validated(record["notes"], dict, "notes"))
         omitted = validated(record.get("backbone", {}), Omitted, "backbone")
-    network = {"arrays": {NETWORK: "network"}, "code": {CODE: "network"}}.get(parts.kind.stored_as, {})
-    files = {PRIOR: "prior"} | ({POSTERIOR: "posterior"} if parts.kind.has_posterior else {}) | network
     surrogate = None
     if certificate.surrogate is not None:
         with reading(path / SURROGATE):
@@ -318,7 +318,7 @@ def read_outline(
                 surrogate = read_outline(path / SURROGATE, None, inequality)
             if surrogate is None or not builds_on(certificate, surrogate.summary.certificate):
                 raise ValueError("it is not the run that the certificate builds on")
-    return Outline(record, summary, prior, index, files, omitted, surrogate)
+    return Outline(record, summary, prior, index, array_files(parts.kind), omitted, surrogate)
 
 
 def like_of(outline: Outline, like: Params | None) -> Params | None:
@@ -392,13 +392,21 @@ def absent_files(path: Path, outline: Outline) -> list[str]:
 
 
 def check_each_file(path: Path, outline: Outline, backbone: Params | None) -> None:
-    """Check the hash of each file of arrays that is there, and lacks no part of the backbone."""
-    lent = taken_back(outline.omitted, None if backbone is None else by_hash(backbone))
+    """Check the hash of each file of arrays that is there, and lacks no part of the backbone.
+
+    A backbone that is not the run's is refused.
+    """
+    given = None if backbone is None else by_hash(backbone)
+    lent = taken_back(outline.omitted, given)
     for name in outline.files.keys() - absent_files(path, outline) - (outline.omitted.keys() - lent.keys()):
         with reading(path / name):
             stated = outline.summary.certificate.hashes[outline.files[name]]
             if _hash_alone(path / name, outline, lent) != stated:
                 raise ValueError("it does not have the hash that its certificate records")
+    if given is not None and PRIOR not in absent_files(path, outline):
+        checked_backbone(
+            arrays.unpack_prior(outline.record["prior"], _read_arrays(path / PRIOR, lent)), given
+        )
 
 
 def _hash_alone(file: Path, outline: Outline, lent: Lent) -> str:
@@ -437,6 +445,7 @@ def _read_subject(path: Path, outline: Outline, prior: Prior, lent: Lent) -> Sub
         stored = _read_arrays(path / POSTERIOR, {})
         with reading(path):
             posterior = arrays.unpack_posterior(outline.record["posterior"], stored, prior)
+        posterior = replace(posterior, grouped=stated.unit == "group", columns=stated.columns)
         if kind.stored_as == "posterior":
             return posterior
     if CODE in outline.files:
@@ -465,7 +474,7 @@ def _read_arrays(path: Path, lent: Lent) -> arrays.Arrays:
 
 
 def read_record(folder: Path) -> Json:
-    """The contents of certificate.json, if they match their checksum."""
+    """The contents of certificate.json, in today's format, if they match their checksum."""
     if not any(os.path.lexists(folder / name) for name in FILES):
         raise InputError(f"{folder} is not a run folder: there is no {CERTIFICATE} in it.{_hint(folder)}")
     with reading(folder / CERTIFICATE):
@@ -478,13 +487,10 @@ def read_record(folder: Path) -> Json:
             f"{folder} has format {record['format']}, which needs a newer release of nonvacuous."
         )
     with reading(folder / CERTIFICATE):
-        if "beta" in record and record["format"] == 1:
-            raise ValueError("it has 'beta', unlike format 1")
-        for key in _SINCE_FORMAT_2:
-            if (key in record) != (record["format"] > 1):
-                raise ValueError(
-                    f"it {'has' if key in record else 'lacks'} {key!r}, unlike format {record['format']}"
-                )
+        record = migrated_record(record)
+        for each in dataclasses.fields(Figures):
+            if each.name not in record:
+                raise ValueError(f"it lacks {each.name!r}")
     return record
 
 
@@ -506,17 +512,6 @@ def _hint(folder: Path) -> str:
         for file in [folder] if folder.name in FILES else sorted(folder.glob(f"*/{CERTIFICATE}")):
             return f" Did you mean {file.parent}?"
     return ""
-
-
-def check_free(folder: Folder, *, overwrite: bool) -> None:
-    """Refuse a folder that a run could not be saved in. It is worth knowing before training."""
-    path = Path(folder)
-    for name in () if overwrite else _ANY_FILES:
-        if os.path.lexists(path / name):
-            raise InputError(f"{path} already holds {name}. Choose another folder, or {OVERWRITE}.")
-    with writing_to(path):
-        nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
-        tempfile.TemporaryFile(dir=nearest).close()
 
 
 def changed_arrays(certificate: Certificate, subject: Subject) -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from nonvacuous.certificates.certificate import CLOSED_OVER, Certificate, cautions, listed
-from nonvacuous.certificates.certify import comparisons, hash_and_warnings
+from nonvacuous.certificates.certify import comparisons
 from nonvacuous.certificates.counts import Sample, balanced_rate
 from nonvacuous.certificates.figures import GridIndex
 from nonvacuous.certificates.kind import (
@@ -26,12 +26,14 @@ from nonvacuous.certificates.kind import (
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.examples import Data, checked_data
 from nonvacuous.core.features import described, example_of, in_words
+from nonvacuous.core.frames import data_in_order
 from nonvacuous.core.progress import Progress
 from nonvacuous.core.trees import Params
 from nonvacuous.core.units import Groups, Split, checked_groups, unit_of
 from nonvacuous.families.prior import Prior
 from nonvacuous.families.provenance import Member
 from nonvacuous.models.registry import rebuild
+from nonvacuous.risks.independence import signs_for
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.storage.backbone import WITHOUT_BACKBONE
 from nonvacuous.storage.folder import (
@@ -48,6 +50,7 @@ from nonvacuous.tracing.adapters import Model, module_of
 from nonvacuous.tracing.network import trace_checked
 
 OF_SURROGATE = "Surrogate's "
+INDEPENDENCE = "Independence"
 
 DataFinder = functools.partial[tuple[Data | None, Groups]]
 """Given a run, it finds the examples that the run was certified on, and their groups, if it can."""
@@ -60,9 +63,9 @@ class Verification:
     Attributes:
         checks: Each has a `name`, a `detail`, and `passed`, which is None if it could not run.
         certificate: What the folder states, unless it could not be read.
-        assumptions: They follow from the kind and the prior, whatever the folder's own text says.
+        assumptions: Those that follow from the kind and the prior, and any others that the folder states.
         supplied: Which of the model, kind, inequality and own risk the caller gave. No hash covers those.
-        warnings: The certificate's, and any that the data gives now.
+        warnings: The certificate's.
     """
 
     checks: tuple[Check, ...]
@@ -81,9 +84,19 @@ class Verification:
         return self.status == "verified"
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.checks), *cautions(self.warnings), self._verdict()])
+        # A void bound's arithmetic may be right, but its number must not be read as a guarantee.
+        shown = [
+            check for check in self.checks if not (self._is_void and check.passed and "Bound" in check.name)
+        ]
+        return "\n".join([*map(str, shown), *cautions(self.warnings), self._verdict()])
+
+    @property
+    def _is_void(self) -> bool:
+        return any(check.name.endswith(INDEPENDENCE) and not check.passed for check in self.checks)
 
     def _verdict(self) -> str:
+        if self.status == "partial" and self._is_void:
+            return "Verified only in part: the data speaks against an assumption, so there is no guarantee."
         if self.status == "partial":
             return "Verified only in part."
         if self.certificate is not None and self:
@@ -121,8 +134,13 @@ def verify_run(
 ) -> Verification:
     """Make every check that the folder, the model and the data allow. See `nonvacuous.verify`."""
     stated, prior = outline.summary.certificate, outline.prior
-    assumptions = stated.parts.assumptions(prior, CLOSED_OVER in stated.assumptions)
-    figures = [*arithmetic_checks(stated, prior, outline.grid_index, assumptions)]
+    implied = stated.parts.assumptions(prior, CLOSED_OVER in stated.assumptions, stated.independent)
+    figures = [*arithmetic_checks(stated, prior, outline.grid_index, implied)]
+    assumptions = tuple(dict.fromkeys([*implied, *stated.assumptions]))
+    if stated.void:
+        figures.append(
+            Check(INDEPENDENCE, None, "its own record says that its rows are not independent draws")
+        )
     split = [] if prior.split is None else [_split(stated, prior.split)]
     if lacking := list(_lacking(path, outline, backbone)):
         check_each_file(path, outline, backbone)
@@ -144,19 +162,16 @@ def verify_run(
         return Verification((*checks, Check("Model", False, str(error))), None)
     if model is not None:
         check_structured(path, outline, like)
-    redrawn, found = None, []
-    data = data if isinstance(data, functools.partial) else checked_data(data)
+    redrawn = None
+    if not isinstance(data, functools.partial):
+        data = checked_data(data_in_order(data, stated.columns))
     if prior.origin == "module" and not split:
         check, redrawn = check_initialisation(run, model and module_of(model), data, built_in=rebuilt)
         checks.append(check)
     if all(check.passed for check in split):
         examples, theirs = data(run) if isinstance(data, functools.partial) else (data, None)
-        found = list(
-            _error(run, redrawn, model, examples, theirs if groups is None else groups, key, progress)
-        )
-    warnings = tuple(dict.fromkeys([*stated.warnings, *(each for each in found if isinstance(each, str))]))
-    checks += (each for each in found if isinstance(each, Check))
-    return Verification(tuple(checks), stated, assumptions, (), warnings)
+        checks += _error(run, redrawn, model, examples, theirs if groups is None else groups, key, progress)
+    return Verification(tuple(checks), stated, assumptions, (), stated.warnings)
 
 
 def _lacking(path: Path, outline: Outline, backbone: Params | None) -> Iterator[Check]:
@@ -169,9 +184,17 @@ def _lacking(path: Path, outline: Outline, backbone: Params | None) -> Iterator[
 
 def _kl(run: Run) -> Iterator[Check]:
     try:
-        yield from run.certificate.parts.kind.check_kl(run.certificate, run.subject)
+        yield from _checks_from("check_kl", run.certificate.parts.kind.check_kl(run.certificate, run.subject))
     except InputError as error:
         yield Check("KL", False, str(error))
+
+
+def _checks_from(method: str, given: Any) -> list[Check]:
+    """The checks that a kind's method returned or yielded. None may be lost, and silence is no pass."""
+    checks = list(given) if isinstance(given, Iterable) and not isinstance(given, Check) else [given]
+    if not checks or not all(isinstance(check, Check) for check in checks):
+        raise InputError(f"The kind's {method} must return or yield at least one Check, and nothing else.")
+    return [check._replace(passed=None if check.passed is None else bool(check.passed)) for check in checks]
 
 
 def arithmetic_checks(
@@ -243,8 +266,8 @@ def _error(
     groups: Any,
     key: jax.Array,
     progress: Progress,
-) -> Iterator[Check | str]:
-    """Check that the data is what was certified, and measure it again. The data's warnings come too."""
+) -> Iterator[Check]:
+    """Check that the data is what was certified and seems independent, and measure it again."""
     stated, subject, (kind, _, risk, unit) = run.certificate, run.subject, run.certificate.parts
     absent = {
         "model": model is None,
@@ -260,7 +283,7 @@ def _error(
     if network.holds_arrays and CLOSED_OVER not in stated.assumptions:
         yield Check("Assumptions", False, "the model holds arrays outside KL, of which it says nothing")
     sample = Sample(examples, np.arange(len(examples.y)), risk, checked_groups(groups, len(examples.y)))
-    data_hash, warnings = hash_and_warnings(sample)
+    data_hash = examples.fingerprint(sample.groups)
     try:
         sample = sample._replace(rows=run.prior.bound_rows(examples, sample.groups))
         same = (data_hash, unit_of(groups), sample.n) == (stated.hashes["data"], unit, stated.n)
@@ -270,22 +293,23 @@ def _error(
     yield Check("Data", same, f"{these} are {'' if same else 'not '}those certified")
     if not same:
         return
-    yield from warnings
+    if not (stated.independent or stated.void):
+        yield from (Check(INDEPENDENCE, None, sign.seen) for sign in signs_for(examples, sample.groups, risk))
     if described(example := example_of(examples.x)) != stated.example:
         yield Check("Example", False, f"it is {in_words(example)}, which is not what it states")
     # Each host has fresh draws of its own, so it verifies alone.
     on = Evaluation(network, sample, stated.setting, run.prior, posterior_of(subject))
     on = on._replace(key=key, devices=jax.local_devices(), progress=progress)
     yield from _comparisons(stated, on) if kind.labelled else ()
-    yield kind.check_error(stated, subject, on)
+    yield from _checks_from("check_error", kind.check_error(stated, subject, on))
     # An honest run's rounding may have tipped some examples, so more errors here prove nothing false.
     if isinstance(redrawn, Networks):
         errors = sum(on.measured(params).errors for params in redrawn.networks)
         passed = errors <= stated.errors + tolerance(stated, stated.trials)
         yield Check("Error from the redrawn prior", passed or None, f"{errors:,.10g} errors")
     elif redrawn is not None:
-        check = kind.check_error(stated, redrawn, on)
-        yield Check("Error from the redrawn prior", check.passed or None, check.detail)
+        for check in _checks_from("check_error", kind.check_error(stated, redrawn, on)):
+            yield Check("Error from the redrawn prior", check.passed or None, check.detail)
 
 
 def _comparisons(stated: Certificate, on: Evaluation) -> Iterator[Check]:
@@ -293,7 +317,7 @@ def _comparisons(stated: Certificate, on: Evaluation) -> Iterator[Check]:
     risk, ours = stated.parts.risk, comparisons(on, stated.count)
     sizes = on.sample.class_sizes(on.network.outputs).tolist() if risk.classifies else []
     classes = [(label, n) for label, n in enumerate(sizes) if n or risk.by_class]
-    # Format 1 lists no classes.
+    # A bound on the plain error does not need its classes, so they may be left out.
     if classes != [each[:2] for each in stated.count.classes] and (stated.classes or risk != ERROR):
         yield Check(
             "Classes", False, "the examples have other classes, or other numbers of them, than it states"

@@ -17,6 +17,7 @@ from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.examples import Examples
 from nonvacuous.core.files import exclusive, reading, write_whole
 from nonvacuous.core.hashing import checksum, fingerprint, sketches_agree, versions
+from nonvacuous.storage.migrate import migrated_checkpoint
 from nonvacuous.tracing.programs import Identity
 
 FORMAT = 1
@@ -36,7 +37,7 @@ class Signature(NamedTuple):
         sketches: For a setting that hashes weights which a device drew, their `sketch`. Another device draws
             other last bits.
         device: The kind and number of devices. A checkpoint resumes on others too.
-        features: The precomputed features, if training uses any. Release 0.1 hashed any that it used.
+        features: The precomputed features, if training uses any.
     """
 
     settings: Mapping[str, object]
@@ -90,12 +91,17 @@ class Checkpoint:
         """The file's contents, whose arrays must be shaped as `like`. None if there is no file yet."""
         if not self.path.exists():
             return None
-        with reading(self.path, advice="Delete it to start again."):
+        with reading(
+            self.path, advice="If it is a checkpoint, delete it to start again. If not, use another folder."
+        ):
             with safetensors.safe_open(self.path, "numpy") as file:
                 header = json.loads(file.metadata()["nonvacuous"])
                 stored = [file.get_tensor(str(index)) for index in range(len(file.keys()))]
             if header.pop("checksum") != checksum([header, fingerprint(stored)]):
                 raise ValueError("its checksum differs")
+        if header["format"] > FORMAT:
+            raise InputError(f"{self.path} has format {header['format']}, which needs a newer release.")
+        header = migrated_checkpoint(header, self._identity["settings"], self._features_hash)
         self._refuse_another_run(header)
         if [array.size for array in stored] != [array.nbytes for array in like]:
             raise InputError(f"{self.path} holds the state of another model or optimiser. {_WAY_OUT}")
@@ -116,19 +122,16 @@ class Checkpoint:
         # However large the state or slow the disk, writing takes a small share of the time.
         self._next_write = time.monotonic() + max(_SECONDS_BETWEEN, 30 * (time.monotonic() - began))
 
+    def _features_hash(self) -> str | None:
+        features = self._signature.features
+        return None if features is None else features.fingerprint()
+
     def _refuse_another_run(self, header: Mapping[str, Any]) -> None:
-        if header["format"] > FORMAT:
-            raise InputError(f"{self.path} has format {header['format']}, which needs a newer release.")
-        ours = self._identity
-        settings = {
-            name: value
-            for name, value in ours["settings"].items()
-            if not sketches_agree(header.get("sketches", {}).get(name), ours["sketches"].get(name))
-        }
-        features = None if "device" in header else self._signature.features
-        if features is not None and header["settings"].get("data") != settings["data"]:
-            settings["data"] = features.fingerprint()
-        refuse_other_settings(self.path, header["settings"], settings, _WAY_OUT)
+        ours, stored = self._identity, dict(header["settings"])
+        for name, sketch in ours["sketches"].items():
+            if sketches_agree(header["sketches"].get(name), sketch):
+                stored[name] = ours["settings"][name]
+        refuse_other_settings(self.path, stored, ours["settings"], _WAY_OUT)
         if header["versions"] == ours["versions"]:
             refuse_other_settings(self.path, header["code"], ours["code"], _WAY_OUT)
 
@@ -137,7 +140,7 @@ class Checkpoint:
         if header["versions"] != self._identity["versions"]:
             return _REPEATS_ELSEWHERE
         if any(identity.opaque for identity in self._signature.code.values()):
-            return _REPEATS_HERE if header.get("device") == self._signature.device else _REPEATS_ELSEWHERE
+            return _REPEATS_HERE if header["device"] == self._signature.device else _REPEATS_ELSEWHERE
         return None
 
 
@@ -154,13 +157,13 @@ def check_repeated(
 
 
 def refuse_other_settings(path: Path, stored: Mapping[str, Any], ours: Any, way_out: str) -> None:
-    """Refuse stored settings that differ from ours. One that they lack is not compared."""
-    for name, value in json.loads(json.dumps(ours)).items():
-        then = stored.get(name, value)
-        if isinstance(value, dict) and isinstance(then, dict) and value.keys() > then.keys():
-            # Settings have been added since.
-            refuse_other_settings(path, then, value, way_out)
-        elif then != value:
-            is_hash = any(re.fullmatch("[0-9a-f]{64}", str(each)) for each in (then, value))
-            detail = "" if is_hash else f" ({then} then, {value} now)"
+    """Refuse stored settings that differ from ours, and name the first difference."""
+    ours = json.loads(json.dumps(ours))
+    for name in ours:
+        then, now = stored.get(name, ours[name]), ours[name]
+        if then != now:
+            is_hash = any(re.fullmatch("[0-9a-f]{64}", str(each)) for each in (then, now))
+            detail = "" if is_hash else f" ({then} then, {now} now)"
             raise InputError(f"{path} is from another run: its setting for {name} differs{detail}. {way_out}")
+    for name in sorted(stored.keys() ^ ours.keys()):
+        raise InputError(f"{path} is from another run: only one of the two sets {name}. {way_out}")

@@ -13,6 +13,7 @@ from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality, I
 from nonvacuous.core.devices import DeviceList, Devices
 from nonvacuous.core.examples import Data
 from nonvacuous.core.files import Folder
+from nonvacuous.core.frames import column_names
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.randomness import normals, stream
@@ -153,7 +154,7 @@ def fit(
         stand_in=lambda state: objective._projected(state, examples.x, batches.steps * batches.size),
     )
     params, state, history = minimise(job, params, state, progress, checkpoint)
-    return objective.posterior(params, state), history
+    return replace(objective.posterior(params, state), columns=column_names(data)), history
 
 
 @jax.jit

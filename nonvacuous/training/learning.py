@@ -26,6 +26,7 @@ from nonvacuous.families.family import Family
 from nonvacuous.families.grid import WIDEST_LOG_VARIANCE, VarianceGrid
 from nonvacuous.families.prior import Prior, check_prior
 from nonvacuous.families.scaled import WIDEST_LOG_SCALE, Scaled
+from nonvacuous.risks.independence import check_independence
 from nonvacuous.risks.risk import Risk
 from nonvacuous.tracing.adapters import Model, as_apply, in_training
 from nonvacuous.tracing.network import Network, batch_logits, trace_on
@@ -55,6 +56,7 @@ def learn(
     share: float,
     start: Prior,
     grid: VarianceGrid | None,
+    independent: bool,
     **training: Any,
 ) -> Prior:
     """Split the rows, and train `start` on the prior's. `nonvacuous.Prior.learn` has the arguments."""
@@ -69,6 +71,7 @@ def learn(
         raise InputError("start has already learnt from some rows, which a new split would put in the bound.")
     network, examples = trace_on(model, start.mean, data, start.frozen, risk=risk)
     split = Split.of(examples, key, share, numbered := checked_groups(groups, len(examples.y)))
+    check_independence(examples, numbered, risk, independent)
     if grid is None and start.grid != start.family.default_grid:
         grid = start.grid
     elif grid is None:

@@ -21,6 +21,7 @@ from nonvacuous.bounds.relaxations import INEQUALITIES
 from nonvacuous.core.errors import DivergenceError, InputError, check_choice, check_count
 from nonvacuous.core.examples import FEWEST_EXAMPLES, Data, Examples, Rows
 from nonvacuous.core.features import Batch, Features, checked_inputs, taken
+from nonvacuous.core.frames import ColumnNames, column_names
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
 from nonvacuous.core.units import Groups, Unit, among, checked_groups, shares, unit_count, unit_of
@@ -155,6 +156,7 @@ class Objective:
     setting: Setting = field(repr=False, metadata={"static": True})
     risk: Risk = field(metadata={"static": True})
     unit: Unit = field(metadata={"static": True})
+    columns: ColumnNames = field(default=(), repr=False, metadata={"static": True})
 
     def __call__(
         self, params: Trainable, state: State, batch: Data, key: jax.Array
@@ -256,7 +258,8 @@ class Objective:
         grid = self.prior.grid
         relaxed = _prior_log_variance(self.method.coordinates, grid, params.prior_offset)
         log_variance = jax.device_put(grid.log_variance(grid.nearest(relaxed)))
-        return Posterior(self.prior, log_variance, _final_blocks(self, params, state, log_variance))
+        blocks = _final_blocks(self, params, state, log_variance)
+        return Posterior(self.prior, log_variance, blocks, self.unit == "group", self.columns)
 
     def _projected(self, state: State, x: Features, reads: int) -> Projected | None:
         bases = {slot.weights: basis for slot, basis in zip(self.slots, state.bases, strict=True)}
@@ -397,9 +400,9 @@ def objective(
     method = Method(loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains)
     network, examples = trace_on(model, prior.mean, data, prior.frozen, risk=risk)
     numbered = checked_groups(groups, len(examples.y))
-    return objective_of(
-        network, examples, prior, method, risk, numbered, prior.bound_rows(examples, numbered)
-    )
+    bound = prior.bound_rows(examples, numbered)
+    made = objective_of(network, examples, prior, method, risk, numbered, bound)
+    return replace(made, columns=column_names(data))
 
 
 def objective_of(

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pickle
 import shutil
 
 import flax.linen as nn
@@ -11,7 +12,7 @@ from scipy import stats
 
 import nonvacuous as nv
 from nonvacuous import deterministic
-from nonvacuous.core import repeats
+from nonvacuous.core.overlap import overlap_beyond_chance, row_hashes
 from nonvacuous.report import report_page
 from nonvacuous.storage.folder import certificate_of
 from tests.support import SMALL, Built, blobs, diagonal, forge
@@ -124,28 +125,53 @@ def test_two_models_of_the_users_own_take_the_inputs_in_their_own_shapes(data, t
     assert nv.verify(tmp_path, model=flat, surrogate_model=square, data=images, unlabelled=FRESH)
 
 
-def test_inputs_from_the_surrogates_examples_are_warned_of(surrogate, data, monkeypatch, tmp_path):
-    def certified(**options):
-        return deterministic.disagreement(LINEAR, WEIGHTS, surrogate, mixed, key=KEY, **options)
+@pytest.mark.parametrize("seen", [30, 403])
+def test_inputs_from_the_surrogates_examples_are_refused(surrogate, data, seen):
+    mixed = np.concatenate([FRESH, data[0][:seen].astype(np.float64)])
+    with pytest.raises(nv.InputError, match=f"^{seen} of the {500 + seen} unlabelled inputs occur"):
+        deterministic.disagreement(LINEAR, WEIGHTS, surrogate, mixed, key=KEY, independent=True)
 
-    mixed = np.concatenate([FRESH[:400], data[0][:100]])
-    nv.certify(SMALL, surrogate.prior, surrogate.posterior, data, key=KEY)
-    assert certified().certificate.warnings[0].startswith("100 of the 500 unlabelled inputs occur")
-    monkeypatch.setattr(repeats, "_CERTIFIED", {})
-    certified().save(tmp_path)
-    assert certified(data=data).certificate.unlabelled == 500
-    assert certified(data=data).certificate.warnings
+
+def test_a_stored_surrogate_has_no_hashes_of_its_rows_and_asks_for_them(surrogate, made, data, tmp_path):
+    surrogate.save(tmp_path)
+    unpickled = nv.Run(pickle.loads(pickle.dumps(surrogate.certificate)), surrogate.posterior)
+    for run in (nv.load(tmp_path), unpickled):
+        assert run.certificate.row_hashes is None
+        with pytest.raises(nv.InputError, match="as data="):
+            deterministic.disagreement(LINEAR, WEIGHTS, run, FRESH, key=KEY)
+    with pytest.raises(nv.InputError, match="403 of the 403"):
+        deterministic.disagreement(LINEAR, WEIGHTS, run, data[0], key=KEY, data=data)
     with pytest.raises(nv.InputError, match="not the surrogate's examples"):
-        certified(data=blobs(403, seed=2))
-    monkeypatch.setattr(repeats, "_CERTIFIED", {})
-    assert "100 of the 500" in nv.verify(tmp_path, data=data, unlabelled=mixed).warnings[0]
+        deterministic.disagreement(LINEAR, WEIGHTS, run, FRESH, key=KEY, data=blobs(403, seed=2))
+    again = deterministic.disagreement(LINEAR, WEIGHTS, run, FRESH, key=KEY, data=data)
+    assert again.certificate == made.certificate
 
 
-def test_discrete_inputs_that_coincide_by_chance_are_not():
-    for values in (2, 3, 4, 6):
-        x = np.random.default_rng(values).integers(values, size=(3000, 6)).astype(np.float32)
-        repeats.remember("discrete", repeats.running_hashes(x[:2000]))
-        assert repeats.overlap_warnings(x[2000:], "discrete") == ()
+def test_verify_finds_inputs_that_the_surrogate_saw(surrogate, data, tmp_path):
+    blind = dataclasses.replace(surrogate.certificate, row_hashes=np.zeros(403, np.uint64))
+    run = deterministic.disagreement(LINEAR, WEIGHTS, nv.Run(blind, surrogate.posterior), data[0], key=KEY)
+    run.save(tmp_path)
+    verdict = nv.verify(tmp_path, data=data, unlabelled=data[0])
+    assert verdict.status == "partial"
+    assert "403 of the 403" in str(verdict)
+    assert str(run.certificate.bound) not in str(verdict)
+
+
+def test_the_command_verifies_it_from_files(folder, data, command):
+    np.savez("examples.npz", x=data[0], y=data[1])
+    np.savez("fresh.npz", FRESH)
+    np.savez("other.npz", x=FRESH[::-1])
+    options = [[], ["--unlabelled", "fresh.npz"], ["--unlabelled", "other.npz"]]
+    assert [command("verify", folder, "--data", "examples.npz", *each)[0] for each in options] == [3, 0, 1]
+
+
+@pytest.mark.parametrize("values", [2, 3, 4, 6, 10])
+def test_discrete_inputs_are_refused_only_beyond_chance(values):
+    rng = np.random.default_rng(values)
+    for known in (50, 2000, 2950):
+        hashes = row_hashes(rng.geometric(1.5 / values, size=(3000, 6)).astype(np.float32))
+        assert overlap_beyond_chance(hashes[known:], hashes[:known]) == 0
+    assert overlap_beyond_chance(hashes[:1500], hashes[:1500]) == 1500
 
 
 def test_what_the_inequality_does_not_cover_is_refused(surrogate, run, prior, data):

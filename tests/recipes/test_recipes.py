@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 import nonvacuous as nv
 from nonvacuous.recipes.columns import COLUMNS, column_named
-from nonvacuous.recipes.paper import LONGER_SCHEDULE, PAPER, Plan, first_edition, recipe_for
+from nonvacuous.recipes.paper import LONGER_SCHEDULE, PAPER, Plan, recipe_for
 from nonvacuous.recipes.pipeline import finish
 from tests.support import ROOT
 

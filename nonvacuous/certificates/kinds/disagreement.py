@@ -31,6 +31,7 @@ from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.examples import NO_CLASS, Examples
 from nonvacuous.core.features import Features, checked_inputs, described, example_of, in_words
+from nonvacuous.core.frames import in_order
 from nonvacuous.core.hashing import versions
 from nonvacuous.core.randomness import stream
 from nonvacuous.families.prior import Prior
@@ -39,6 +40,10 @@ from nonvacuous.tracing.adapters import Model
 from nonvacuous.tracing.network import batch_logits, trace_checked
 from nonvacuous.tracing.sampler import Sampler
 
+OVERLAP = (
+    "{:,} of the {:,} unlabelled inputs occur among the surrogate's examples, far more than chance "
+    "explains, so a bound on them is void."
+)
 _SURROGATE_KINDS = ("stochastic", "single-draw", "occam", "margin", "holdout")
 # A stated count may lie so many standard deviations, and as many inputs more, from the mean of fresh passes.
 _PASSES, _DEVIATIONS = 40, 6
@@ -193,7 +198,7 @@ def _as_json(stated: Figures) -> dict[str, Any]:
 def checked_unlabelled(unlabelled: Any, stated: Figures) -> Features:
     if isinstance(unlabelled, tuple) and len(unlabelled) == 2 and "shape" in stated.example:
         raise InputError("unlabelled must be the inputs alone, without labels, such as test.x.")
-    return checked_inputs(unlabelled, None)
+    return checked_inputs(in_order(unlabelled, stated.columns), None)
 
 
 def shaped_as(x: Features, example: Mapping[str, Any]) -> Features:
