@@ -1,8 +1,8 @@
 """Estimators for scikit-learn that certify themselves. Importing this module needs the extra "sklearn".
 
 They run the pipeline of `nonvacuous certify`, and certify one ordinary network, so `predict` is repeatable
-and is what was certified. The bound needs rows that nothing has seen. A step that is fitted before the
-estimator, such as a scaler, a selector or an oversampler, has seen them, and so has a search around it.
+and is what was certified. The bound needs rows that nothing has seen, so they refuse to follow a fitted step
+of a Pipeline, and take such steps as `preprocessor=`.
 """
 
 import warnings
@@ -26,7 +26,6 @@ from nonvacuous.tabular.cells import TEXT, folded
 from nonvacuous.tabular.drift import drifts
 from nonvacuous.tabular.encoding import Reading, features_of
 from nonvacuous.tabular.formats import table_of_frame
-from nonvacuous.tabular.table import Table
 
 try:
     import pandas as pd
@@ -40,6 +39,13 @@ try:
         column_or_1d,
         validate_data,
     )
+
+    from nonvacuous.preprocessing import (
+        check_row_by_row,
+        fitted_preprocessor,
+        preprocessed,
+        refuse_leaking_callers,
+    )
 except ImportError as error:
     raise InputError(
         "These estimators need scikit-learn and pandas: pip install 'nonvacuous[sklearn]'"
@@ -49,9 +55,11 @@ __all__ = ["CertifiedClassifier", "CertifiedRegressor", "DriftWarning"]
 
 Method = Literal["holdout", "single-draw"]
 _UNSEEN = (
-    "Nothing was fitted to these rows before this estimator, and no search chose it by them. An earlier "
-    "step of a pipeline, such as a scaler or a selector, or a search around it has seen the bound's rows, "
-    "and voids the bound."
+    "Nothing, such as a scaler or a selector, was fitted to these rows before they were given to this "
+    "estimator, and its settings were not chosen by them."
+)
+_PREPROCESSED = (
+    "The features come from a preprocessor, which was fitted on the prior's rows and is not stored."
 )
 
 
@@ -66,6 +74,7 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
     prior_share: float
     random_state: int
     independent: bool
+    preprocessor: Any
     certificate_: Certificate
     run_: Run
 
@@ -74,7 +83,9 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def _fit(self, x: Any, labels: NDArray[Any], groups: Any, risk: str, label: object) -> None:
+    def _fit(self, x: Any, y: Any, labels: NDArray[Any], groups: Any, risk: str, label: object) -> None:
+        """Train and certify. `y` is the target as the user gave it, and `labels` its numbers."""
+        refuse_leaking_callers(self, has_groups=groups is not None)
         check_choice("method", self.method, ("holdout", "single-draw"))
         holdout, hidden = self.method == "holdout", None if self.hidden is None else tuple(self.hidden)
         settings = Settings(hidden, "learnt", self.prior_share, self.random_state, self.delta)
@@ -86,28 +97,43 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
             draws=DEFAULT_DRAWS * (not holdout),
         )
         label, group = self._unused(label, "label"), self._unused(getattr(groups, "name", None), "group")
-        table, added = self._table(x), {label: labels}
-        check_consistent_length(table.lines, labels)
-        if (numbered := checked_groups(groups, len(labels))) is not None:
-            added[group] = numbered
+        check_consistent_length(x, labels)
+        numbered = checked_groups(groups, len(labels))
+        added = {label: labels} if numbered is None else {label: labels, group: numbered}
+        self.preprocessor_, ignored, assumptions = None, (), [_UNSEEN]
+        if self.preprocessor is None:
+            frame = self._frame(x)
+        else:
+            rows = prior_rows(settings.key, len(labels), settings.share, numbered)
+            self.preprocessor_ = fitted_preprocessor(self.preprocessor, x, y, rows)
+            frame = self._frame(x)
+            check_row_by_row(self.preprocessor_, x, frame)
+            assumptions.append(_PREPROCESSED)
+            if hasattr(self, "feature_names_in_"):
+                # A raw column that is no feature may still show that the rows are dependent.
+                raw = pd.DataFrame({name: np.asarray(x[name]) for name in self._names()})
+                frame, ignored = pd.concat([frame, raw], axis=1), tuple(raw.columns)
+        table = table_of_frame(frame, "X")
         columns = (*table.columns, *(each.astype(TEXT) for each in added.values()))
         table = replace(table, names=(*table.names, *added), columns=columns)
-        reading = Reading(label, text=self._categories(x), group=None if groups is None else group)
+        reading = Reading(label, ignored, text=_categories(frame), group=None if groups is None else group)
         run = trained_run(prepare(table, reading, settings), settings)
-        self.certificate_ = replace(run.certificate, assumptions=(*run.certificate.assumptions, _UNSEEN))
+        self.certificate_ = replace(run.certificate, assumptions=(*run.certificate.assumptions, *assumptions))
         self.run_ = replace(run, certificate=self.certificate_, notes={**run.notes, "file": "DATA.csv"})
 
     def _checked(self, x: Any, *, reset: bool) -> Any:
-        if not isinstance(x, pd.DataFrame):
+        if self.preprocessor is None and not isinstance(x, pd.DataFrame):
             x = check_array(x, dtype=None, ensure_all_finite=False, input_name="X", estimator=self)
         return validate_data(self, x, reset=reset, skip_check_array=True)
 
-    def _table(self, x: Any) -> Table:
+    def _frame(self, x: Any) -> pd.DataFrame:
+        if self.preprocessor_ is not None:
+            return preprocessed(self.preprocessor_, x)
         # Columns are matched by their order, and scikit-learn checks any names.
-        return table_of_frame(pd.DataFrame(x).set_axis(self._names(), axis=1), "X")
+        return pd.DataFrame(x).set_axis(self._names(), axis=1)
 
     def _names(self) -> list[str]:
-        return list(map(str, getattr(self, "feature_names_in_", range(self.n_features_in_))))
+        return list(map(str, getattr(self, "feature_names_in_", range(getattr(self, "n_features_in_", 0)))))
 
     def _unused(self, name: object, otherwise: str) -> str:
         """A name for a further column, under which `nonvacuous verify` will look for it."""
@@ -118,13 +144,10 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
             if isinstance(each, str) and each and folded(each) not in taken
         )
 
-    def _categories(self, x: Any) -> tuple[str, ...]:
-        kinds = x.dtypes if isinstance(x, pd.DataFrame) else ()
-        return tuple(name for name, kind in zip(self._names(), kinds, strict=False) if kind == "category")
-
     def _outputs(self, x: Any) -> NDArray[np.float32]:
         check_is_fitted(self)
-        table, run, stated = self._table(self._checked(x, reset=False)), self.run_, self.certificate_
+        table = table_of_frame(self._frame(self._checked(x, reset=False)), "X")
+        run, stated = self.run_, self.certificate_
         encoding, model = cast(Encoding, run.encoding), stated.model or {}
         features = features_of(encoding, table, None)
         if plain := [str(each) for each in drifts(encoding, table, None) if each.plainly]:
@@ -136,8 +159,8 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
 class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
     """An MLP whose `fit` also proves a bound on its error on new rows.
 
-    Give it the raw table, with its text and gaps: it scales and encodes on the prior's rows alone. A step
-    that is fitted before it, or a search around it, has seen the bound's rows, and voids the certificate.
+    Give it the raw table, with its text and gaps: it scales and encodes on the prior's rows alone. A fitted
+    step before it in a Pipeline, or a search around it, has seen the bound's rows, and is refused.
 
     Args:
         risk: "error", "balanced-error", or "class-error" for the error on one class.
@@ -148,8 +171,12 @@ class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
         delta: The probability that the certificate is false.
         prior_share: The part of the rows, or of the groups, that is outside the bound.
         random_state: A whole number, which gives all randomness. Fix it beforehand.
+        independent: Your word that the rows, or the groups, are independent. Without it, `fit` refuses those
+            that are seen not to be.
+        preprocessor: A transformer, a Pipeline of them, or a list. A copy is fitted on the prior's rows.
 
     Attributes:
+        preprocessor_: That copy, or None.
         classes_: The labels. The certificate numbers those that the prior's rows have, in this order.
         certificate_: The guarantee on `predict`, with any `warnings`.
         run_: The certificate with its network, to save or to report.
@@ -169,10 +196,12 @@ class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
         prior_share: float = 0.5,
         random_state: int = 0,
         independent: bool = False,
+        preprocessor: Any = None,
     ) -> None:
         self.risk, self.label, self.hidden, self.method = risk, label, hidden, method
         self.delta, self.prior_share, self.random_state = delta, prior_share, random_state
         self.independent = independent
+        self.preprocessor = preprocessor
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Train and certify. `groups` names each row's patient, or other independent source."""
@@ -187,7 +216,7 @@ class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
                     f"risk='class-error' and label= go together, with a label among {classes.tolist()[:10]}."
                 )
             risk += f"={classes.tolist().index(self.label)}"
-        self._fit(X, numbers, groups, risk, name)
+        self._fit(X, y, numbers, groups, risk, name)
         encoding = cast(Encoding, self.run_.encoding)
         # A class that the prior's rows lack is never predicted.
         self.classes_, self._known = classes, np.array(encoding.classes, int)
@@ -216,16 +245,15 @@ class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
 class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
     """An MLP whose `fit` also proves a bound on its capped error on new rows, in the target's units.
 
-    As for `CertifiedClassifier`, a step fitted before it, or a search around it, voids the certificate.
-
     Args:
         risk: "absolute" or "squared".
         cap: The largest loss that counts. By default, the loss of a miss by three standard deviations of the
             prior's targets.
-        hidden, method, delta, prior_share, random_state: As for `CertifiedClassifier`.
+        hidden, method, delta, prior_share, random_state, independent, preprocessor: As for
+            `CertifiedClassifier`.
 
     Attributes:
-        certificate_, run_: As for `CertifiedClassifier`.
+        certificate_, run_, preprocessor_: As for `CertifiedClassifier`.
 
     >>> CertifiedRegressor(cap=1, hidden=()).fit(x, x.sum(axis=1)).certificate_.bound < 0.1
     True
@@ -242,10 +270,12 @@ class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
         prior_share: float = 0.5,
         random_state: int = 0,
         independent: bool = False,
+        preprocessor: Any = None,
     ) -> None:
         self.risk, self.cap, self.hidden, self.method = risk, cap, hidden, method
         self.delta, self.prior_share, self.random_state = delta, prior_share, random_state
         self.independent = independent
+        self.preprocessor = preprocessor
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Train and certify. `groups` names each row's patient, or other independent source."""
@@ -256,12 +286,16 @@ class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
             split = Settings(seed=self.random_state, prior_share=self.prior_share)
             rows = prior_rows(split.key, len(y), split.share, checked_groups(groups, len(y)))
             cap = float(f"{(3 * y[rows].std() or 1) ** (1 + (self.risk == 'squared')):.2g}")
-        self._fit(X, y, groups, f"{self.risk}={checked_amount('cap', cap)!r}", name)
+        self._fit(X, y, y, groups, f"{self.risk}={checked_amount('cap', cap)!r}", name)
         return self
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         """Give each row's quantity. This is the predictor that is certified."""
         return self._outputs(X)[:, 0].astype(np.float64)
+
+
+def _categories(frame: pd.DataFrame) -> tuple[str, ...]:
+    return tuple(name for name, kind in frame.dtypes.items() if kind == "category")
 
 
 def _checked_targets(y: Any, dtype: Any) -> NDArray[Any]:

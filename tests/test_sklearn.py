@@ -25,7 +25,7 @@ def test_the_certificate_is_about_predict(tmp_path):
     assert (made.n, made.errors) == (200, wrong)
     assert made.bound == pytest.approx(beta.ppf(0.965, wrong + 1, 200 - wrong), abs=2e-6)
     assert made.bound < 0.3
-    assert "a search around it" in made.assumptions[-1]
+    assert "before they were given to this estimator" in made.assumptions[-1]
     np.testing.assert_array_equal(model.classes_[model.predict_proba(X).argmax(axis=1)], model.predict(X))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
     with pytest.warns(DriftWarning, match="'size'"):
