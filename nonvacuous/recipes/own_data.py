@@ -26,7 +26,7 @@ from nonvacuous.families.family import DEFAULT_GRID
 from nonvacuous.models.networks import MLP
 from nonvacuous.recipes import tuning
 from nonvacuous.recipes.pipeline import Pipeline, finish, stored_settings
-from nonvacuous.risks.independence import check_word, signs_for
+from nonvacuous.risks.independence import check_word
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.storage.encoding import Edition, Encoding
@@ -35,6 +35,7 @@ from nonvacuous.storage.folder import Run
 from nonvacuous.tabular.checks import findings
 from nonvacuous.tabular.encoding import Reading, describe_reading, encoded, examples_in, learn_encoding
 from nonvacuous.tabular.labels import counted, groups_of, label_key, required_labels
+from nonvacuous.tabular.observed import observed_columns
 from nonvacuous.tabular.sources import Source, read_source
 
 _SHARES = {"learnt": 0.5, "init": 0.1}
@@ -197,9 +198,8 @@ def prepare(whole: Source, reading: Reading, settings: Settings) -> Prepared:
             )
         fate = "count as errors" if risk == ERROR else "play no part"
         said.append(f"Rows of a class that is not among the prior's rows {fate}: {which}.")
-    found = list(findings(source, encoding, examples, groups))
-    warnings = [each for each in found if " void" not in each]
-    signs = (*(Sign(each) for each in found if " void" in each), *signs_for(examples, groups, risk))
+    signs, remarks = findings(observed_columns(source, encoding), examples, groups, risk)
+    warnings = list(remarks)
     if len(source.lines) < len(whole.lines):
         which = counted(required_labels(whole, encoding.label)[~np.isin(whole.lines, source.lines)])
         warnings.append(

@@ -1,26 +1,20 @@
-"""Looking in a table for signs that its rows are not independent draws of what the network will meet.
-
-Most checks pair up rows that should be strangers, and ask whether they are more alike than other pairs.
-Columns are compared by their ranks, so that units and outliers do not matter. A finding is only a warning:
-it never chooses the model, the rows or the prior. `core/repeats.py` finds exact copies, for any data.
-"""
+"""Checks of a table's named columns: signs of dependent rows, and remarks on what limits the bound's use."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nonvacuous.core.dependence import Sign
 from nonvacuous.core.errors import abridged
 from nonvacuous.core.examples import Examples, Rows
-from nonvacuous.core.repeats import repeat_warnings
 from nonvacuous.core.units import Groups
-from nonvacuous.storage.encoding import Categories, Encoding, Numbers
-from nonvacuous.tabular.cells import MISSING, TEXT, Texts, category, distinct, numbers
-from nonvacuous.tabular.sources import Source
-from nonvacuous.tabular.table import Table
+from nonvacuous.risks.independence import signs_for
+from nonvacuous.risks.risk import Risk
+from nonvacuous.tabular.observed import Observed
 
 # These keep the time in proportion to the table.
 _MOST_COMPARED, _MOST_PAIRS, _PROBES, _NEIGHBOURS = 40, 20_000, 400, 60
@@ -42,7 +36,6 @@ class Column(NamedTuple):
         levels: Each row's place among the different values, which are in order if they are numbers.
         ranks: For numbers, each row's rank, from 0 to 1. Equal values share one.
         is_feature: Whether the network sees it.
-        is_serial: Whether it holds serial numbers.
         has_fractions: Whether it holds other numbers than whole ones, and so names nobody.
     """
 
@@ -50,7 +43,6 @@ class Column(NamedTuple):
     levels: NDArray[np.int32]
     ranks: NDArray[np.float32] | None
     is_feature: bool = True
-    is_serial: bool = False
     has_fractions: bool = False
 
     def distances(self, pairs: Pairs) -> NDArray[Any]:
@@ -69,74 +61,60 @@ class Column(NamedTuple):
         )
 
 
-def findings(source: Source, encoding: Encoding, examples: Examples, groups: Groups) -> Iterator[str]:
-    """Sentences that say what was seen, and what to do about it."""
-    dates = [repr(each.name) for each in encoding.columns if isinstance(each, Numbers) and each.date]
-    if dates:
-        yield (
+class Findings(NamedTuple):
+    """What the checks saw in a table.
+
+    Attributes:
+        signs: Evidence against independence, which stops a run. It includes all that `certify` would find.
+        remarks: Sentences on what limits the bound's use, but voids nothing.
+    """
+
+    signs: tuple[Sign, ...]
+    remarks: tuple[str, ...]
+
+
+def findings(observed: Iterable[Observed], examples: Examples, groups: Groups, risk: Risk) -> Findings:
+    """Check a table.
+
+    Args:
+        observed: Its named columns, ignored ones too. Arrays have none.
+        examples: All its rows, in the file's order, as the network sees them.
+        groups: Each row's group, if the user named them.
+        risk: What will be bounded.
+    """
+    observed = list(observed)
+    signs = list(signs_for(examples, groups, risk))
+    remarks = []
+    if dates := [repr(each.name) for each in observed if each.is_time and each.is_feature]:
+        remarks.append(
             f"Column {abridged(dates, 3)} holds dates. The bound is about new rows from the same period: "
             "later dates are not covered. Certify again on recent rows."
         )
-    if len(examples.y) < _FEWEST_ROWS or len(encoding.columns) < encoding.width == math.prod(
-        encoding.shape or [0]
-    ):
-        return
-    columns, rng = list(_columns(source, encoding, examples.x)), np.random.default_rng(0)
-    label = _of_values("the label", examples.y, ordered=not encoding.classes)
-    features = [each for each in columns if each.is_feature and not each.is_serial]
-    yield from _serial_numbers(columns, features, groups)
+    columns = list(map(_column, observed))
+    features = [each for each in columns if each.is_feature]
     # A group's rows may be alike, so its first row stands for it.
     rows = np.arange(len(examples.y)) if groups is None else np.unique(groups, return_index=True)[1]
     if len(rows) < _FEWEST_ROWS or not features:
-        return
+        return Findings(tuple(signs), tuple(remarks))
+    rng = np.random.default_rng(0)
+    label = _of_values("the label", examples.y, ordered=not risk.classifies)
     compared, unit = _spread(features), "rows" if groups is None else "groups"
     once = rows[np.unique(_matrix([*compared, label], rows), axis=0, return_index=True)[1]]
     if found := _identifier(columns, [*compared, label], rows, once, rng):
-        yield found[1]
+        signs.insert(0, Sign(found[1], found[0].name))
         once = once[np.unique(found[0].levels[once], return_index=True)[1]]
     else:
-        yield from _near_copies(compared, once, unit, rng)
-        yield from _neighbours(compared, label, rows, unit)
+        signs += map(Sign, _near_copies(compared, once, unit, rng))
+        signs += map(Sign, _neighbours(compared, label, rows, unit))
     # Any feature gives the label of a copy. But a few discrete features have few different rows.
-    yield from _leaks(features, label, once if found or len(once) >= 100 else rows, rng)
+    remarks += _leaks(features, label, once if found or len(once) >= 100 else rows, rng)
+    return Findings(tuple(signs), tuple(remarks))
 
 
-def _columns(source: Source, encoding: Encoding, x: NDArray[np.float32]) -> Iterator[Column]:
-    """Every named column but the label and the group. One that is ignored may still identify someone."""
-    if not isinstance(source, Table):
-        for place, each in enumerate(encoding.columns):
-            yield _of_values(each.name, x[:, place])._replace(has_fractions=True)
-        return
-    starts = np.cumsum([0, *(each.width for each in encoding.columns)])
-    used = dict(
-        zip(
-            source.places([each.name for each in encoding.columns]),
-            zip(encoding.columns, starts, strict=False),
-            strict=True,
-        )
-    )
-    others = source.places([name for name in (encoding.label, encoding.group) if name])
-    for place, (name, texts) in enumerate(zip(source.names, source.columns, strict=True)):
-        column, start = used.get(place, (None, 0))
-        if isinstance(column, Numbers) and not np.strings.isdecimal(texts[:200]).all():
-            found = _of_values(name, np.where(column.flag * x[:, start + column.flag], np.nan, x[:, start]))
-        elif name and place not in others:
-            as_numbers = not isinstance(column, Categories)
-            found = _of_texts(name, texts, is_feature=column is not None, as_numbers=as_numbers)
-        else:
-            continue
-        fractions = found.ranks is not None and any(re.search(r"[.,]\d*[1-9]", text) for text in texts[:200])
-        yield found._replace(has_fractions=fractions)
-
-
-def _of_texts(name: str, texts: Texts, *, is_feature: bool, as_numbers: bool) -> Column:
-    if as_numbers and not numbers(texts[:200], ".")[1].any():
-        values = numbers(texts, ".")[0]
-        serial = bool(np.strings.isdecimal(texts[:200]).all()) and _is_serial(values)
-        return _of_values(name, values)._replace(is_feature=is_feature, is_serial=serial)
-    spellings, codes = distinct(texts)
-    keys = np.array([key * (key not in MISSING) for key in map(category, spellings)], TEXT)
-    return Column(name, distinct(keys)[1][codes], None, is_feature)
+def _column(observed: Observed) -> Column:
+    column = _of_values(observed.name, observed.values, ordered=not observed.is_text)
+    has_fractions = bool(np.any(np.nan_to_num(observed.values) % 1))
+    return column._replace(is_feature=observed.is_feature, has_fractions=has_fractions)
 
 
 def _of_values(name: str, values: NDArray[Any], *, ordered: bool = True) -> Column:
@@ -145,30 +123,12 @@ def _of_values(name: str, values: NDArray[Any], *, ordered: bool = True) -> Colu
     return Column(name, levels.astype(np.int32), ranks[levels] if ordered else None)
 
 
-def _is_serial(values: NDArray[np.float64]) -> bool:
-    """Whether whole numbers never recur, and are in order or so dense that measurements would."""
-    gaps, steps = np.diff(np.sort(values)), np.diff(values)
-    return bool((gaps > 0).all() and ((steps > 0).all() or (steps < 0).all() or (gaps == 1).sum() >= 25))
-
-
 def _spread(columns: Sequence[Column]) -> list[Column]:
     return list(columns[:: -(-len(columns) // _MOST_COMPARED)])
 
 
 def _matrix(columns: Sequence[Column], rows: Rows | slice) -> NDArray[np.int32]:
     return np.column_stack([each.levels[rows] for each in columns])
-
-
-def _serial_numbers(columns: Sequence[Column], features: Sequence[Column], groups: Groups) -> Iterator[str]:
-    serial = [each.name for each in columns if each.is_feature and each.is_serial]
-    for name in serial[:3]:
-        yield (
-            f"Column {name!r} numbers the rows, as an ID does, and the network sees it. New rows will have "
-            f"other numbers, for which the bound is void. Use --ignore {name!r}."
-        )
-    # A number of its own hides a copy from the check that every certificate makes.
-    if serial and features:
-        yield from repeat_warnings(_matrix(features, slice(None)) + 1, groups)
 
 
 def _leaks(features: Sequence[Column], label: Column, rows: Rows, rng: np.random.Generator) -> Iterator[str]:

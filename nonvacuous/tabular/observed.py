@@ -27,16 +27,24 @@ class Observed(NamedTuple):
     """A named column, other than the label and the group. One that is no feature may still identify someone.
 
     Attributes:
-        values: For numbers and times, floats, with NaN where one is missing. For text, a whole number for
-            each different value, with −1 where it is missing.
+        values: One for each row. For numbers and times (in any unit), float64, with NaN where one is missing.
+            For text, integer codes from 0, one for each different value, with −1 where it is missing.
         is_time: Whether they are points in time.
-        features: Where the network's input has this column. It is empty for one that is left out.
+        features: The columns of the network's input that encode it: `slice(0)` if it is left out.
     """
 
     name: str
     values: NDArray[Any]
     is_time: bool
     features: slice
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.dtype.kind == "i"
+
+    @property
+    def is_feature(self) -> bool:
+        return bool(self.features.stop > (self.features.start or 0))
 
 
 def observed_columns(source: Source, encoding: Encoding) -> Iterator[Observed]:
