@@ -1,5 +1,6 @@
 """What an inequality must provide; PAC-Bayes-kl, the tightest; and the Monte Carlo bound that feeds it."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nonvacuous.bounds.inversion import binomial_limit, kl_inverse, kl_inverse_on_host
+from nonvacuous.bounds.probes import Probe, check_rules
 from nonvacuous.bounds.rounding import UP, as_bound
 from nonvacuous.core.errors import InputError, check_choice, check_probability, first_line
 from nonvacuous.core.examples import FEWEST_EXAMPLES
@@ -67,7 +69,8 @@ def monte_carlo_bound(
 class Inequality:
     """A PAC-Bayes inequality, to pass as `inequality=` to `fit`, `objective`, `certify` and `verify`.
 
-    The library cannot prove one of your own, so the certificate prints it as an assumption.
+    The library cannot prove one of your own, so the certificate prints it as an assumption. It does try it
+    at some points, and refuses one that breaks the rules below, or is under the exact binomial limit.
 
     Attributes:
         name: What the certificate calls it: letters, digits, spaces, dots and dashes.
@@ -89,6 +92,8 @@ class Inequality:
     cost: float = 0.0
 
     constants: ClassVar[tuple[Constants, ...]] = ("maurer",)
+    # Whether it is one of the library's theorems, which need no probing.
+    _proved: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.match(NAME, self.name) and callable(self.formula)):
@@ -103,7 +108,7 @@ class Inequality:
     def bound(self, error: float, nats: float, setting: Setting) -> float:
         """The certified form: in float64, and rounded up. `nats` includes `cost`."""
         try:
-            with jax.enable_x64(True), jax.default_device("cpu"):
+            with jax.enable_x64(True), jax.default_device(_cpu_if_any()):
                 value = np.asarray(self.estimate(jnp.float64(error * UP), jnp.float64(nats * UP), setting))
             # The formula's rounding is unknown, so allow for far more than a short one has.
             bound = float(value.item()) * (1 + 1024 * float(np.finfo(value.dtype).eps))
@@ -131,6 +136,14 @@ class Inequality:
         return None
 
 
+def _cpu_if_any() -> Any:
+    """A CPU device, as a TPU only emulates float64. Under `JAX_PLATFORMS=cuda` there is none."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
+
+
 class OfComplexity(Inequality):
     """An inequality whose formula is (error, c) → a bound, for the complexity c of PAC-Bayes-kl."""
 
@@ -143,12 +156,16 @@ class OfComplexity(Inequality):
 class OnHost(Inequality):
     """An inequality that is never trained on. Its formula works in float64, and rounds up by itself."""
 
+    _proved = True
+
     def bound(self, error: float, nats: float, setting: Setting) -> float:
         return as_bound(self.estimate(error, nats, setting))
 
 
 class PacBayesKL(OfComplexity):
     """L ≤ kl⁻¹(L̂, c) (Langford and Seeger 2001; Maurer 2004)."""
+
+    _proved = True
 
     def bound(self, error: float, nats: float, setting: Setting) -> float:
         # A log density ratio can be negative, and then the sum may cancel.
@@ -190,7 +207,23 @@ InequalityChoice = str | Inequality | Callable[[jax.Array, jax.Array], jax.Array
 
 
 def chosen_inequality(choice: InequalityChoice, built_in: Mapping[str, Inequality]) -> Inequality:
-    """The inequality that an argument `inequality=` stands for."""
+    """The inequality that an argument `inequality=` stands for. A user's own must pass the probes."""
+    inequality = as_inequality(choice, built_in)
+    if not inequality._proved:
+        check_rules(inequality.name, functools.partial(_probed, inequality))
+    return inequality
+
+
+def _probed(inequality: Inequality, at: Probe) -> float:
+    """The bound, or NaN where `certify` would refuse it. A valid formula need not be defined everywhere."""
+    try:
+        return float(inequality.bound(at.error, at.nats + inequality.cost, Setting(at.n, at.delta)))
+    except InputError:
+        return math.nan
+
+
+def as_inequality(choice: InequalityChoice, built_in: Mapping[str, Inequality]) -> Inequality:
+    """`chosen_inequality` without the probes, which cannot run inside compiled code."""
     if callable(choice):
         name = re.sub(r"[^\w .-]", "", getattr(choice, "__name__", type(choice).__name__))[:50]
         return OfComplexity(f"own {name}".strip(), choice)

@@ -142,6 +142,8 @@ def _catoni(xp: ModuleType, error: Any, nats: Any, n: Any, delta: Any, beta: Any
 class _ClosedForm(Inequality):
     """An inequality whose formula takes NumPy or `jax.numpy` as its first argument."""
 
+    _proved = True
+
     def estimate(self, error: Any, nats: Any, setting: Setting) -> Any:
         return self.formula(jnp, error, nats, float(setting.n), setting.delta)
 
@@ -202,8 +204,16 @@ def _least(formula: Callable[..., Any], grid: Any, xp: ModuleType, error: Any, *
     return xp.min(formula(xp, error, *rest, xp.asarray(grid, xp.result_type(error))))
 
 
-def _square_root(error: jax.Array, complexity: jax.Array) -> jax.Array:
+class _SquareRoot(OfComplexity):
     """Pinsker's relaxation with either constants. Dziugaite and Roy (2017) train on it."""
+
+    _proved = True
+
+    def bound(self, error: float, nats: float, setting: Setting) -> float:
+        return as_bound((error + math.sqrt(max(0, setting.complexity(nats)) / 2)) * UP)
+
+
+def _square_root(error: jax.Array, complexity: jax.Array) -> jax.Array:
     return error + jnp.sqrt(complexity / 2)
 
 
@@ -216,6 +226,6 @@ RELAXATIONS = (
 )
 
 INEQUALITIES: Mapping[str, Inequality] = {
-    each.name: each for each in (KL, OfComplexity("sqrt", _square_root), *RELAXATIONS)
+    each.name: each for each in (KL, _SquareRoot("sqrt", _square_root), *RELAXATIONS)
 }
 """The registry: every inequality that `fit` and `certify` know by name."""

@@ -15,6 +15,7 @@ from nonvacuous.bounds.inequality import (
     Constants,
     InequalityChoice,
     Setting,
+    as_inequality,
     chosen_inequality,
 )
 from nonvacuous.bounds.relaxations import INEQUALITIES
@@ -96,7 +97,7 @@ class Method:
 
     def bound(self, error: jax.Array, nats: jax.Array, setting: Setting) -> jax.Array:
         """The chosen inequality, where `nats` is KL plus the prior's selection cost."""
-        inequality = chosen_inequality(self.inequality, INEQUALITIES)
+        inequality = as_inequality(self.inequality, INEQUALITIES)
         return jnp.asarray(inequality.estimate(error, nats + inequality.cost, setting), jnp.float32)
 
 
