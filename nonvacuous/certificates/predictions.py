@@ -22,7 +22,7 @@ from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.tracing.adapters import Model
-from nonvacuous.tracing.network import Network, batch_logits, check_network, trace
+from nonvacuous.tracing.network import Network, batch_logits, check_network, check_outputs, trace
 from nonvacuous.tracing.sampler import Sampler
 
 # A longer list of arrays is a list of rows.
@@ -147,7 +147,7 @@ def _traced(
     def attempt(rows: int | None) -> tuple[Network, Features]:
         inputs = x if _holds_tracers(x) else checked_inputs(x, rows)
         network = trace(model, params, example_of(inputs), prior.frozen, exact=True)
-        checked_risk(risk).check_outputs(network.outputs)
+        check_outputs(network, risk)
         if not compiled:
             check_network(model, prior, params, network, inputs)
         return network, inputs

@@ -36,6 +36,7 @@ from nonvacuous.tracing.adapters import (
 )
 from nonvacuous.tracing.dense import DenseLayer, Graph, dense_layers
 from nonvacuous.tracing.programs import Identity, bind, constants, equations, has_derivative_rule, interpret
+from nonvacuous.tracing.ranges import output_range
 
 Visitor = Callable[[DenseLayer, jax.Array], jax.Array | None]
 """(a layer, its input) → what to add to its outputs, if anything."""
@@ -53,10 +54,11 @@ class Network:
     """The computation from parameter leaves and one example to a vector of logits.
 
     Networks that certainly compute the same have the same `cache_key`. They are then equal, and share their
-    compiled code.
+    compiled code. `program` has its `jit` calls opened up, and `nested` is the same with them as they were.
     """
 
     program: Any = field(compare=False)
+    nested: Any = field(compare=False)
     identity: Identity = field(compare=False)
     layers: tuple[DenseLayer, ...]
     parameters: int
@@ -161,9 +163,7 @@ def trace_on(
     """Trace the model on one of these examples, and check their labels against it and the risk."""
     data = checked_data(data)
     network = trace(model, params, example_of(data[0]), frozen, exact=exact)
-    checked_risk(risk).check_outputs(network.outputs)
-    if risk.classifies:
-        _check_no_sigmoid(network)
+    check_outputs(network, risk)
     return network, Examples(data[0], risk.targets(data, row_count(data[0]), network.outputs))
 
 
@@ -174,12 +174,14 @@ def trace(model: Model, params: Params, example: Any, frozen: Collection[int], *
     evaluation, and is never differentiated. The model is traced anew each time, since something that it reads
     may have changed.
     """
-    program, parameters = _trace(as_apply(model), params, example, exact), len(jax.tree.leaves(params))
+    program, nested = _trace(as_apply(model), params, example, exact)
+    parameters = len(jax.tree.leaves(params))
     free = [position for position in range(parameters) if position not in frozen]
     if exact:
         _check_precision(program)
     identity = Identity.of(program) if exact else _identity_with_gradient(program, free)
-    return Network(program, identity, dense_layers(program.jaxpr, free), parameters, identity.cache_key())
+    layers = dense_layers(program.jaxpr, free)
+    return Network(program, nested, identity, layers, parameters, identity.cache_key())
 
 
 def run_inlined(program: Any, arguments: Sequence[Any], *, exact: bool) -> list[Any]:
@@ -200,7 +202,7 @@ def run_inlined(program: Any, arguments: Sequence[Any], *, exact: bool) -> list[
     return interpret(program, arguments, run)
 
 
-def _trace(apply: Apply, params: Params, example: Any, exact: bool) -> Any:
+def _trace(apply: Apply, params: Params, example: Any, exact: bool) -> tuple[Any, Any]:
     leaves, structure = jax.tree.flatten((params, example))
     shapes = [jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
 
@@ -225,7 +227,7 @@ def _trace(apply: Apply, params: Params, example: Any, exact: bool) -> Any:
                 f"{first_line(error)}"
             ) from error
         _check_logits(logits)
-        return jax.make_jaxpr(lambda *each: run_inlined(nested, each, exact=exact))(*shapes)
+        return jax.make_jaxpr(lambda *each: run_inlined(nested, each, exact=exact))(*shapes), nested
 
 
 def _identity_with_gradient(program: Any, free: Sequence[int]) -> Identity:
@@ -253,13 +255,17 @@ def _check_precision(program: Any) -> None:
             )
 
 
-def _check_no_sigmoid(network: Network) -> None:
-    steps = [
-        each.primitive.name for each in equations(network.program) if each.primitive.name not in RESHAPES
-    ]
-    if network.outputs == 1 and steps[-1:] == ["logistic"]:
+def check_outputs(network: Network, risk: Risk) -> None:
+    """Refuse outputs that the risk cannot read, such as a probability whose sign is to give the class."""
+    checked_risk(risk).check_outputs(network.outputs)
+    if not risk.classifies or network.outputs > 1:
+        return
+    output = output_range(network.nested)
+    if output.has_one_sign and output.low < output.high:
+        sign = "negative" if output.low >= 0 else "positive"
         raise InputError(
-            "The model ends in a sigmoid, but the class is read from its output's sign. Return logits."
+            f"The model's one output is never {sign} after its {output.cause or 'last step'}, but the class "
+            "is read from that output's sign. Return the logit, before any sigmoid or softmax."
         )
 
 

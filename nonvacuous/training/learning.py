@@ -29,6 +29,7 @@ from nonvacuous.families.scaled import WIDEST_LOG_SCALE, Scaled
 from nonvacuous.risks.independence import check_independence
 from nonvacuous.risks.risk import Risk
 from nonvacuous.tracing.adapters import Model, as_apply, in_training
+from nonvacuous.tracing.gradients import check_constants_are_frozen
 from nonvacuous.tracing.network import Network, batch_logits, trace_on
 from nonvacuous.tracing.programs import Identity, Keyed, run_compiled
 from nonvacuous.training.fit import cosine_adam
@@ -70,6 +71,7 @@ def learn(
     if start.split is not None:
         raise InputError("start has already learnt from some rows, which a new split would put in the bound.")
     network, examples = trace_on(model, start.mean, data, start.frozen, risk=risk)
+    check_constants_are_frozen(network, start)
     split = Split.of(examples, key, share, numbered := checked_groups(groups, len(examples.y)))
     check_independence(examples, numbered, risk, independent)
     if grid is None and start.grid != start.family.default_grid:

@@ -32,6 +32,7 @@ from nonvacuous.families.prior import Prior, check_prior
 from nonvacuous.risks.risk import Outputs, Risk
 from nonvacuous.risks.zero_one import ERROR, cross_entropy_in_bits, on_known_classes
 from nonvacuous.tracing.adapters import Model, leaves_like
+from nonvacuous.tracing.gradients import check_constants_are_frozen
 from nonvacuous.tracing.network import Network, trace_on
 from nonvacuous.tracing.sampler import layers_under
 from nonvacuous.training.basis import Eigenbasis, spread_rows
@@ -420,6 +421,7 @@ def objective_of(
         raise InputError(
             f"The loss {method.loss!r} is a classifier's, and does not fit the risk {risk.name!r}."
         )
+    check_constants_are_frozen(network, prior)
     method = method if prior.family.takes_a_basis else replace(method, basis=None)
     setting, y = Setting(unit_count(groups, bound), method.delta, method.constants), examples.y
     setting.check()
