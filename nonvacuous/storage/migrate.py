@@ -29,6 +29,10 @@ _OPTIONAL_IN_FORMAT_2: Json = {
     **dict.fromkeys(["guessing_errors", "holdout_errors", "beta", "program", "member"]),
     **dict.fromkeys(["surrogate", "unlabelled", "disagreements"]),
 }
+_MODEL_FIELDS_NEW_IN_FORMAT_2: dict[str, Json] = {
+    "MLP": {"centre": 0.0, "scale": 1.0},
+    "FilterBank": {"colour": False, "mirror": False},
+}
 # Format 2 issued a certificate on dependent rows, with a warning in these words.
 _VOID = re.compile("the bound is (then )?void")
 
@@ -54,9 +58,13 @@ def _migrated_figures(figures: Json) -> Json:
 
 def migrated_settings(settings: Json) -> Json:
     """The settings that identify a run in its folder, finished or not."""
-    if "start_variance" in settings:
+    if settings.keys() >= {"column", "start_variance"}:
         # It is a recipe of the paper's table.
         return {"draws": 0, "tapers": None, "start_deviation": None} | settings
+    if settings.keys() >= {"model", "prior_steps", "warm_up_steps"} and settings["model"]:
+        # It is a record or an ablation, which lists every field of its model.
+        model = settings["model"]
+        return settings | {"model": _MODEL_FIELDS_NEW_IN_FORMAT_2.get(model["name"], {}) | model}
     return settings
 
 

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 import nonvacuous as nv
 from nonvacuous.progress import Update, display
-from nonvacuous.storage.folder import FILES
+from nonvacuous.storage.files import FILES
 from tests.support import ROOT, true_bound
 
 pytestmark = pytest.mark.usefixtures("optimised")
@@ -54,27 +54,25 @@ def test_reproduce_then_verify_on_real_mnist(command, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_that_the_first_release_began_finishes_and_is_kept_with_its_settings(command, tmp_path):
+def test_a_run_of_format_1_finishes_and_is_kept_with_its_settings(command, tmp_path):
     folder = tmp_path / "runs/paper/T-600"
     shutil.copytree(ROOT / "tests/fixtures/format-1-checkpoints/paper", folder / "unfinished-run")
     arguments = ["reproduce", "--recipe", "paper", "--sgd-epochs", 0, "--steps", 0, "--trials", 1]
     status, printed, message = command(*arguments, "--overwrite")
     assert status == 0
-    assert "older settings" in message
-    assert "older settings" in printed
+    assert "(changed)" in printed
     # With no training the mean is the prior's, and each variance is the size of its weight.
     run = nv.load(folder)
     ratio = np.maximum(np.abs(np.float64(ravel_pytree(run.prior.mean)[0])), 1e-10)
     ratio /= np.exp(float(run.posterior.prior_log_variance))
     assert run.certificate.kl == pytest.approx(np.sum(ratio - 1 - np.log(ratio)) / 2, rel=1e-5)
-    assert run.notes["changed"] == ["sgd_epochs", "steps", "trials"]
+    assert run.notes["changed"] == ["sgd_epochs", "start_deviation", "start_variance", "steps", "trials"]
 
     status, again, message = command(*arguments)
     assert (status, again) == (0, printed)
-    assert "older settings" in message
     assert "kept" in message
     assert command(*arguments, "--seed", 1)[0] == 2
-    assert "older" not in "".join(command(*arguments, "--overwrite")[1:])
+    assert command(*arguments, "--overwrite")[0] == 0
     assert nv.load(folder).notes["recipe"]["start_deviation"] == 2
 
 

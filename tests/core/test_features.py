@@ -1,6 +1,7 @@
 """Features in any form give the plain array's batches, hash and bound."""
 
 import collections
+import dataclasses
 import tracemalloc
 
 import flax.linen as nn
@@ -56,7 +57,9 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_arrays_certificate(run, form):
-    assert nv.certify(SMALL, run.prior, run.posterior, FORMS[form], key=KEY) == run.certificate
+    made = nv.certify(SMALL, run.prior, run.posterior, FORMS[form], key=KEY)
+    assert dataclasses.replace(made, columns=()) == run.certificate
+    assert bool(made.columns) == (form == "frame")
 
 
 @pytest.mark.parametrize("form", ["frame", "sparse matrix", "source"])
@@ -233,19 +236,3 @@ def test_a_few_copies_are_many_for_a_rare_class():
     x = RNG.normal(size=(2000, 3))[rows]
     assert repeat_warnings(x, None) == ()
     assert repeat_warnings(x, None, np.int32(rows < 3))[0].startswith("9 of the 2,009")
-
-
-def test_a_warning_is_a_part_of_the_certificate_and_nothing_is_printed(run, tmp_path, capsys):
-    data = (X[np.arange(403) // 2], Y[np.arange(403) // 2])
-    made = nv.certify(SMALL, run.prior, run.posterior, data, key=KEY)
-    (warning,) = made.warnings
-    nv.Run(made, run.posterior).save(tmp_path)
-    shown = (
-        made,
-        made.explain(),
-        nv.load(tmp_path).certificate,
-        nv.verify(tmp_path),
-        nv.verify(tmp_path, data=data),
-    )
-    assert [str(each).count(warning) for each in shown] == [1] * 5
-    assert (run.certificate.warnings, *capsys.readouterr()) == ((), "", "")

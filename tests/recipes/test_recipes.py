@@ -1,5 +1,6 @@
 import itertools
 import json
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,13 +47,16 @@ def test_the_longer_schedule_cuts_the_rate_after_251_epochs():
         Plan.of("T-600", "paper", 0, optimizer="sgd")
 
 
-@pytest.mark.parametrize(
-    ("name", "today", "first"), [("T-600", [4e-4, 1], [0.01, 0.5]), ("R-600", [1e-6, 0.0025], [0.001, 0.05])]
-)
-def test_the_papers_first_variances(name, today, first):
-    recipe, weights = recipe_for("paper", column_named(name)), np.array([-0.01, 0.5])
-    assert recipe.first_variance(weights) == pytest.approx(today)
-    assert first_edition(recipe).first_variance(weights) == pytest.approx(first)
+@pytest.mark.parametrize(("name", "variances"), [("T-600", [4e-4, 1]), ("R-600", [1e-6, 0.0025])])
+def test_the_papers_first_variances(name, variances):
+    recipe = recipe_for("paper", column_named(name))
+    assert recipe.first_variance(np.array([-0.01, 0.5])) == pytest.approx(variances)
+
+
+def test_a_paper_run_of_format_1_keeps_its_first_variances(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/format-1-checkpoints/paper", tmp_path / "unfinished-run")
+    plan = Plan.of("T-600", "paper", 0).as_begun_in(tmp_path, overwrite=False)
+    assert plan.recipe.first_variance(np.array([-0.01, 0.5])) == pytest.approx([0.01, 0.5])
 
 
 @pytest.mark.usefixtures("optimised")
@@ -76,14 +80,14 @@ def test_the_paper_recipe_starts_and_certifies_as_the_paper_does():
 
 @pytest.mark.parametrize("column", ["T-600", "T-1200", "T-300x2"])
 @pytest.mark.parametrize("changes", [{}, {"steps": 4000}])
-def test_a_tight_run_of_the_first_release_keeps_its_settings(column, changes, tmp_path):
+def test_a_tight_run_of_format_1_keeps_its_settings(column, changes, tmp_path):
     stored = json.loads((ROOT / "tests/fixtures/format-1-checkpoints/tight/settings.json").read_text())
     stored |= {"column": column, **changes}
     (tmp_path / "unfinished-run").mkdir()
     (tmp_path / "unfinished-run/settings.json").write_text(json.dumps(stored))
     plan = Plan.of(column, "tight", 0, **changes).as_begun_in(tmp_path, overwrite=False)
-    assert (plan.is_older, plan.notes["changed"]) == (True, list(changes))
+    assert {"method", "learning_rate"} <= set(plan.notes["changed"])
     assert (plan.recipe.steps, plan.recipe.method.sampler) == (stored["steps"], "auto")
     with pytest.raises(ZeroDivisionError):
         finish(tmp_path, plan.notes, lambda _: 1 / 0, overwrite=False)
-    assert not Plan.of(column, "tight", 0, **changes).is_older
+    assert "method" not in Plan.of(column, "tight", 0, **changes).notes["changed"]

@@ -4,7 +4,7 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.recipes.pipeline import finish
-from nonvacuous.storage.folder import FILES, UNFINISHED
+from nonvacuous.storage.files import FILES, UNFINISHED
 
 
 def notes(seed=0):
@@ -52,14 +52,14 @@ def test_other_settings_are_refused(interrupted, place):
 @pytest.mark.parametrize("name", ["draws", "start_deviation"])
 def test_an_unfinished_run_that_names_no_such_setting_does_not_pass_for_one_that_does(interrupted, name):
     newer = notes() | {"recipe": notes()["recipe"] | {name: 2}}
-    with pytest.raises(nv.InputError, match=f"{name} differs"):
+    with pytest.raises(nv.InputError, match=f"only one of the two sets {name}"):
         finish(interrupted, newer, failing(AssertionError), overwrite=False)
 
 
 def test_a_run_that_names_no_draws_does_not_pass_for_a_single_draw(tmp_path, run):
     finish(tmp_path, notes(), lambda _: dataclasses.replace(run, notes=notes()), overwrite=False)
     drawn = notes() | {"recipe": notes()["recipe"] | {"draws": 10}}
-    with pytest.raises(nv.InputError, match="draws differs"):
+    with pytest.raises(nv.InputError, match="only one of the two sets draws"):
         finish(tmp_path, drawn, failing(AssertionError), overwrite=False)
 
 

@@ -278,7 +278,7 @@ def test_every_run_is_saved_loaded_and_verified(case, groups, tmp_path):
         verification = nv.verify(tmp_path, model=model, data=(X, y), risk=risk, groups=groups, key=KEY)
         assert verification, str(verification)
     record = json.loads((tmp_path / "certificate.json").read_text())
-    assert (record["format"], record["risk"], record["warnings"]) == (2, risk.describe(), [])
+    assert (record["format"], record["risk"], record["warnings"]) == (3, risk.describe(), [])
 
 
 def test_verify_asks_for_what_a_folder_cannot_hold(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.storage.folder import FILES
+from nonvacuous.storage.files import FILES
 from tests.support import forge, scrambled
 
 KEY = jax.random.key(0)
@@ -30,7 +30,7 @@ def test_a_run_loads_whole(run, folder):
 
 def test_the_record_has_its_documented_keys(folder):
     record = json.loads((folder / "certificate.json").read_text())
-    assert (record["format"], record["kind"], record["inequality"]) == (2, "stochastic", "kl")
+    assert (record["format"], record["kind"], record["inequality"]) == (3, "stochastic", "kl")
     keys = {"bound", "delta", "delta_monte_carlo", "n", "empirical_error", "trials", "kl", "selection_cost"}
     assert keys | {"assumptions"} < record.keys()
 
@@ -99,7 +99,7 @@ def test_a_second_bound_cannot_hide_in_the_file(folder):
 def test_other_folders_are_named(folder):
     with pytest.raises(nv.InputError, match=r"not a run folder.*Did you mean .*run\?"):
         nv.load(folder.parent)
-    forge(folder, lambda record: record.update(format=3))
+    forge(folder, lambda record: record.update(format=4))
     with pytest.raises(nv.InputError, match="newer release"):
         nv.load(folder)
 
