@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from harness import processor
+from harness import processor, write
 from timing import baseline, floors, fresh
 from timing.clock import Stopwatch, Timing, side_by_side, timed, timed_steps
 from timing.report import report
@@ -192,13 +192,12 @@ def main() -> None:
         "--rounds", type=int, default=5, choices=range(1, 100), metavar="N", help="default: 5"
     )
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
     # The measurements in new processes share this one's accelerator.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     measured = measure(arguments.rounds)
-    (arguments.out / "benchmark.json").write_text(json.dumps(measured, indent=2) + "\n")
-    (arguments.out / "benchmark.md").write_text(report(measured), encoding="utf-8")
     print(report(measured))
+    files = {"benchmark.json": json.dumps(measured, indent=2) + "\n", "benchmark.md": report(measured)}
+    write(arguments.out, files)
 
 
 if __name__ == "__main__":

@@ -108,10 +108,10 @@ def count(name: str, samples: int, out: Path) -> None:
             outcomes = list(study.outcomes(np.random.default_rng([1, seed, 1]), jax.random.key(seed)))
             if tallies and set(tallies) != {one.name for one in outcomes}:
                 raise nv.InputError(
-                    f"{out / name}.json counts other cases than these. Delete it to start anew."
+                    f"{out / name}.json counts other cases than these. Delete it and {stamp} to start anew."
                 )
             if tallies and not (stamp.exists() and stamp.read_text() == source):
-                raise nv.InputError(f"{out / name}.json was counted by other code. Delete it to start anew.")
+                raise nv.InputError(f"{stamp} names other code. Delete it and {name}.json to start anew.")
             for one in outcomes:
                 tallies[one.name] = tallies.get(one.name, Tally()).plus(one)
             text = json.dumps({case: each._asdict() for case, each in tallies.items()}, indent=2)

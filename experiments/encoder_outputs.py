@@ -47,6 +47,9 @@ def _first(outputs: Any) -> Any:
 
 
 def main(out: Path) -> None:
+    for name in ("bert", "dinov2", "outputs.json"):
+        if (out / name).exists():
+            raise SystemExit(f"{out / name} is already there. Move it away, or choose another --out.")
     torch.manual_seed(0)
     text = transformers.BertConfig(vocab_size=30, intermediate_size=12, max_position_embeddings=16, **_TINY)
     bert = tiny(out / "bert", transformers.BertForSequenceClassification(text))

@@ -25,6 +25,9 @@ from nonvacuous.progress import display
 from nonvacuous.recipes import is_finished
 
 _TIMING, _BAD_INPUT = "timing.json", 2
+_RESULTS = Path(__file__).resolve().parents[1] / "results"
+# What all versions of one output begin with: a figure's size, a page's title, a header, or a first JSON key.
+_OPENING = re.compile(rb"\A(?:\x89PNG.{50}|\W*[^\r\n:]{0,40})", re.DOTALL)
 
 
 class Task(NamedTuple):
@@ -136,13 +139,25 @@ def markdown(table: Sequence[Sequence[str]], text: int = 1) -> str:
 
 
 def write(folder: Path, files: Mapping[str, str | bytes]) -> None:
-    """Write each file whole, or not at all."""
+    """Write each file whole, or not at all. Only an earlier version of the same output is replaced."""
+    encoded = {name: each.encode() if isinstance(each, str) else each for name, each in files.items()}
+    for name, contents in encoded.items():
+        _check_replaceable(folder / name, contents)
     folder.mkdir(parents=True, exist_ok=True)
-    for name, contents in files.items():
-        (part := folder / f".{name}.part").write_bytes(
-            contents.encode() if isinstance(contents, str) else contents
-        )
+    for name, contents in encoded.items():
+        part = folder / f".{name}.part"
+        part.write_bytes(contents)
         part.replace(folder / name)
+
+
+def _check_replaceable(path: Path, contents: bytes) -> None:
+    # The scripts wrote all of results/, and version control keeps it.
+    if not path.exists() or path.resolve().is_relative_to(_RESULTS):
+        return
+    if _OPENING.findall(path.read_bytes()) != _OPENING.findall(contents):
+        raise nv.InputError(
+            f"{path} is not this script's output, and is never replaced. Move it, or choose another --out."
+        )
 
 
 def remark(text: str) -> None:

@@ -30,7 +30,9 @@ from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.storage.files import (
     CERTIFICATE,
     FILES,
+    HISTORY,
     OVERWRITE,
+    PRIOR,
     UNFINISHED,
     check_free,
     files_of,
@@ -156,7 +158,9 @@ def is_finished(folder: Folder, notes: Notes, *, overwrite: bool) -> bool:
         refuse_other_settings(folder, stored_settings(folder, overwrite=False), _flat(notes), way_out)
         return True
     left = _left_by_a_kill(folder)
-    check_free(folder, [name for name in FILES if name not in left], overwrite=overwrite)
+    # Every kind writes these. `finish`, which knows the kind, checks the rest.
+    names = [name for name in (CERTIFICATE, HISTORY, PRIOR) if name not in left]
+    check_free(folder, names, overwrite=overwrite)
     return False
 
 
@@ -224,7 +228,12 @@ def finish(
         names = files_of(run.certificate.parts.kind)
         check_free(folder, names, overwrite=overwrite)
         write_whole(place, {_SAVING: "\n".join([*names, *written_by_the_run(Path(folder))]).encode()})
-        run.save(folder, overwrite=True, backbone=backbone)
+        try:
+            run.save(folder, overwrite=True, backbone=backbone)
+        except InputError:
+            # The list would otherwise claim files that the user puts there later.
+            _remove(place, [_SAVING])
+            raise
         _clear(place)
     return run
 
@@ -250,7 +259,7 @@ def _left_by_a_kill(folder: Path) -> list[str]:
     marker = folder / UNFINISHED / _SAVING
     if not marker.is_file() or (folder / CERTIFICATE).exists():
         return []
-    listed = marker.read_text(encoding="utf-8").split() or FILES
+    listed = marker.read_text(encoding="utf-8").split()
     # The list may come from someone else's folder, and must not lead out of it.
     return [name for name in listed if re.fullmatch(r"(surrogate/)?\w+\.\w+", name)]
 

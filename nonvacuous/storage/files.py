@@ -68,6 +68,8 @@ def written_by_the_run(folder: Path) -> list[str]:
 def _files_in_the_record(folder: Path) -> list[str]:
     try:
         record = json.loads((folder / CERTIFICATE).read_bytes())
+        if "checksum" not in record:
+            raise ValueError("it is damaged, or another program's")
         kind = KINDS.get(record["kind"])
         files = _files_of_an_own_kind(folder, record["hashes"]) if kind is None else files_of(kind)
         return [*files, SURROGATE] if record.get("surrogate") else files

@@ -217,7 +217,7 @@ def test_two_runs_cannot_share_a_folder(prior, data, tmp_path):
 )
 def test_a_damaged_checkpoint_is_named(prior, data, interrupted, damage):
     (interrupted / NAME).write_bytes(damage((interrupted / NAME).read_bytes()))
-    with pytest.raises(nv.DamagedRunError, match=f"{NAME}.*Delete it"):
+    with pytest.raises(nv.DamagedRunError, match=f"{NAME}.*delete it"):
         nv.fit(SMALL, prior, data, key=KEY, **SETTINGS, checkpoint=interrupted)
 
 
