@@ -38,7 +38,7 @@ from nonvacuous.core.trees import Params
 from nonvacuous.families.posterior import Posterior
 from nonvacuous.families.prior import Prior
 from nonvacuous.models.registry import rebuild
-from nonvacuous.risks.independence import check_independence
+from nonvacuous.risks.independence import signs_for
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
@@ -297,7 +297,12 @@ def _rows_seen_by(run: Run, model: Model, data: Data | None) -> RowHashes:
         examples = trace_on(model, run.prior.mean, data_in_order(data, stated.columns), exact=True)[1]
         if examples.fingerprint() != stated.hashes["data"]:
             raise InputError("data is not the surrogate's examples: its hash differs.")
-        check_independence(examples, None, ERROR, stated.independent)
+        signs = () if stated.independent else signs_for(examples, None, ERROR)
+        if signs:
+            raise InputError(
+                "The surrogate's examples do not seem to be independent, so its bound is void. "
+                f"{signs[0].seen} If they are independent, certify it again with independent=True."
+            )
         return row_hashes(examples.x)
     if stated.row_hashes is None:
         raise InputError(

@@ -34,6 +34,9 @@ def training_figure(runs: Mapping[str, Run | Summary], title: str) -> Figure:
     >>> len(training_figure({"mine": nv.load("my-run")}, "My run").axes)
     3
     """
+    for name, run in runs.items():
+        if run.certificate.void:
+            raise InputError(f"{name} has no bound to draw. {run.certificate.guarantee}")
     figure = Figure(figsize=(12, 4.2), layout="constrained")
     panels = figure.subplots(1, len(_PANELS))
     for number, (name, run) in enumerate(runs.items()):

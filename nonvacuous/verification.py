@@ -70,8 +70,8 @@ def verify(
             checked, and the status is "partial".
         model: Your own model. A built-in one is rebuilt from the folder.
         data: The features and labels that were certified; the path that `nonvacuous certify` was given; an
-            NPZ file of them; or a folder with the files of a named data set. The package's own MNIST is found
-            without it.
+            NPZ file with the arrays x, y and any groups; or a folder with the files of a named data set. The
+            package's own MNIST is found without it.
         like: As for `load`.
         key: For the fresh draws. By default they come from the operating system's randomness.
         progress: Called as the trials are counted.
@@ -80,8 +80,8 @@ def verify(
         groups: Those that were certified, if any. A table's are read from it.
         backbone: As for `load`. Without one that the run needs, the status is "partial".
         unlabelled, surrogate_model: As `deterministic.disagreement` was given them; the inputs may be in an
-            NPZ file. `data` is then the surrogate's. MNIST's test images and a built-in surrogate are found
-            without them.
+            NPZ or NPY file. `data` is then the surrogate's. MNIST's test images and a built-in surrogate are
+            found without them.
 
     Returns:
         The checks and their verdict. It is truthy only if every check ran and passed.
@@ -96,6 +96,8 @@ def verify(
     like = model if like is None and is_equinox(model) else like
     try:
         outline = read_outline(path, kind, inequality, risk)
+        if outline.surrogate is None and unlabelled is not None:
+            raise InputError(f"{path} is no run by disagreement, so it has no unlabelled inputs.")
         if outline.surrogate is None:
             verdict = verify_run(path, outline, model, found, groups, like, backbone, key, progress)
         else:
@@ -148,7 +150,7 @@ def _with_surrogate(
         parts = stated.parts._replace(kind=Disagreement(Surrogate(own, subject, theirs)))
         outline = outline._replace(summary=outline.summary._replace(certificate=replace(stated, parts=parts)))
     if isinstance(unlabelled, str | os.PathLike):
-        unlabelled = _arrays_in(unlabelled, stated, labelled=False)[0]
+        unlabelled = _array_named("x", _arrays_in(unlabelled), unlabelled)
     if unlabelled is None:
         x = _find_inputs(stated)
     else:
@@ -170,16 +172,26 @@ def _with_surrogate(
     )
 
 
-def _arrays_in(file: Folder, stated: Certificate, *, labelled: bool) -> tuple[Any, Any]:
-    """The features, as they were certified, and any labels, in an NPZ file."""
-    from nonvacuous.tabular.sources import ArraySource, read_source
+def _arrays_in(file: Folder) -> dict[str, Any]:
+    """The arrays of an NPZ file, by name. A lone array, as in an NPY file, is named x."""
+    try:
+        with Path(file).open("rb") as stream:
+            loaded = np.load(stream, allow_pickle=False)
+            arrays = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror or error}.") from error
+    except Exception as error:
+        raise InputError(f"{file} is not a whole NPZ or NPY file of numbers.") from error
+    return {"x": next(iter(arrays.values()))} if len(arrays) == 1 else arrays
 
-    source = read_source(file, predicting=not labelled)
-    if not isinstance(source, ArraySource):
+
+def _array_named(name: str, arrays: dict[str, Any], file: Folder) -> Any:
+    if name not in arrays:
         raise InputError(
-            f"This run was certified on arrays, which {file} is not. Save them with numpy.savez, as x and y."
+            f"{file} has no array named {name}. Save the features as x, any labels as y, and any groups as "
+            "groups, with numpy.savez."
         )
-    return shaped_as(source.x, stated.example), source.labels
+    return arrays[name]
 
 
 def _find_inputs(stated: Certificate) -> Any:
@@ -199,7 +211,8 @@ def _find_data(place: Folder | None, run: Run) -> tuple[Data | None, Groups]:
 
         return read_again(run.encoding, place)
     if place is not None and Path(place).suffix.lower() == ".npz":
-        return _arrays_in(place, run.certificate, labelled=True), None
+        arrays = _arrays_in(place)
+        return (_array_named("x", arrays, place), _array_named("y", arrays, place)), arrays.get("groups")
     from nonvacuous.datasets.named import task_with_hash
 
     stated, split = run.certificate, run.prior.split

@@ -183,6 +183,38 @@ def test_an_own_kind_is_saved_loaded_and_verified(of_signs, data, tmp_path):
     assert failed(nv.verify(tmp_path, kind=Signs())) == ["KL"]
 
 
+@pytest.mark.parametrize("method", ["check_kl", "check_error"])
+@pytest.mark.parametrize("container", [iter, list, lambda checks: checks[-1]])
+@pytest.mark.parametrize("failure", [False, np.False_, jnp.asarray(False)], ids=["Python", "NumPy", "JAX"])
+def test_a_failed_check_counts_however_it_is_handed_over(
+    of_signs, data, method, container, failure, monkeypatch, tmp_path
+):
+    of_signs.save(tmp_path)
+    checks = [kinds.Check("First", True, ""), kinds.Check("Mine", failure, "")]
+    monkeypatch.setattr(Signs, method, lambda *_: container(checks))
+    verification = nv.verify(tmp_path, data=data, kind=Signs())
+    assert (verification.status, failed(verification)) == ("failed", ["Mine"])
+
+
+@pytest.mark.parametrize("given", [None, [], True])
+def test_a_check_that_gives_no_check_is_no_pass(of_signs, data, given, monkeypatch, tmp_path):
+    of_signs.save(tmp_path)
+    monkeypatch.setattr(Signs, "check_error", lambda *_: given)
+    with pytest.raises(nv.InputError, match="at least one Check"):
+        nv.verify(tmp_path, data=data, kind=Signs())
+    monkeypatch.setattr(Signs, "check_kl", lambda *_: given)
+    assert failed(nv.verify(tmp_path, data=data, kind=Signs())) == ["KL"]
+
+
+def test_a_check_of_the_figures_that_yields_is_refused(run, data, monkeypatch):
+    def check_figures(self, stated):
+        yield kinds.Check("Mine", False, "")
+
+    monkeypatch.setattr(Signs, "check_figures", check_figures)
+    with pytest.raises(nv.InputError, match="must raise an error"):
+        nv.certify_as(Signs(), SMALL, run.prior, data, weights=run.posterior.mean)
+
+
 def test_a_certificate_is_still_plain_data(run):
     stated = run.certificate
     assert json.dumps(dataclasses.asdict(stated)) == json.dumps(vars(stated))

@@ -136,7 +136,7 @@ class Certificate(Figures):
         selection_cost: The nats charged for choosing the prior, a draw or an inequality's parameter.
         candidates: The K of the prior's `candidates`. Its logarithm is in `selection_cost`, and each
             candidate's Monte Carlo run gets one Kth of `delta_monte_carlo`.
-        assumptions: What the guarantee depends on, and the library cannot check.
+        assumptions: What the guarantee depends on, and no test on the data can prove.
         constants: Whose form of the inequalities: "maurer" or "dziugaite-roy".
         sampler: "local", "weights" or "mixed": how the trials drew the weights; or "none".
         hashes: SHA-256 of the "data" and the "prior", and of any "posterior" and ordinary "network".
@@ -297,6 +297,9 @@ class Certificate(Figures):
         return rows | (
             {"Other classes": f"{rest:,}, none worse"} if (rest := len(measured) - len(shown)) else {}
         )
+
+    def __repr__(self) -> str:
+        return f"<Certificate: {VOID}>" if self.void else super().__repr__()
 
     def __str__(self) -> str:
         if self.void:

@@ -84,7 +84,7 @@ def verify(
     ] = None,
     unlabelled: Annotated[
         Path | None,
-        Option(metavar="FILE", help="For a run by disagreement, an NPZ file of its fresh inputs."),
+        Option(metavar="FILE", help="For a run by disagreement, an NPZ or NPY file of its inputs."),
     ] = None,
 ) -> None:
     """Recompute a run's hashes, KL, error and bound from its stored arrays."""

@@ -125,6 +125,10 @@ class Split:
                 f"all the {self.total:,} that Prior.learn was given, unchanged and in the same order, or "
                 f"the prior's {self.parts} cannot be told from the bound's."
             )
+        return self.unchecked_rows(groups)
+
+    def unchecked_rows(self, groups: Groups) -> tuple[Rows, Rows]:
+        """The prior's rows and the bound's, for any data of the size that was split."""
         return _parts(np.asarray(self.seed).tobytes(), self.total, self.size, groups)
 
 

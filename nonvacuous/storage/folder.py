@@ -97,7 +97,7 @@ class Run:
         """The stochastic network, or what the ordinary networks were drawn from."""
         if (posterior := posterior_of(self.subject)) is None:
             raise InputError(f"A run of the kind {self.certificate.kind} has no posterior. Use its params.")
-        return posterior
+        return replace(posterior, columns=self.certificate.columns)
 
     @property
     def networks(self) -> tuple[Params, ...]:

@@ -29,7 +29,7 @@ from nonvacuous.core.features import described, example_of, in_words
 from nonvacuous.core.frames import data_in_order
 from nonvacuous.core.progress import Progress
 from nonvacuous.core.trees import Params
-from nonvacuous.core.units import Groups, Split, checked_groups, unit_of
+from nonvacuous.core.units import Groups, Split, checked_groups, unit_count, unit_of
 from nonvacuous.families.prior import Prior
 from nonvacuous.families.provenance import Member
 from nonvacuous.models.registry import rebuild
@@ -51,6 +51,10 @@ from nonvacuous.tracing.network import trace_checked
 
 OF_SURROGATE = "Surrogate's "
 INDEPENDENCE = "Independence"
+_ENCODED_ELSEWHERE = (
+    "these features give the stated error, but have another hash, as they do if the encoder ran on another "
+    "processor or JAX. To verify in full, pass the features that were certified, such as those in its cache"
+)
 
 DataFinder = functools.partial[tuple[Data | None, Groups]]
 """Given a run, it finds the examples that the run was certified on, and their groups, if it can."""
@@ -89,6 +93,8 @@ class Verification:
             check for check in self.checks if not (self._is_void and check.passed and "Bound" in check.name)
         ]
         return "\n".join([*map(str, shown), *cautions(self.warnings), self._verdict()])
+
+    __repr__ = __str__
 
     @property
     def _is_void(self) -> bool:
@@ -289,6 +295,12 @@ def _error(
         same = (data_hash, unit_of(groups), sample.n) == (stated.hashes["data"], unit, stated.n)
     except InputError:
         same = False
+    # Each host has fresh draws of its own, so it verifies alone.
+    on = Evaluation(network, sample, stated.setting, run.prior, posterior_of(subject))
+    on = on._replace(key=key, devices=jax.local_devices(), progress=progress)
+    if not same and _may_be_encoded_elsewhere(run, on):
+        yield Check("Data", None, _ENCODED_ELSEWHERE)
+        return
     these = f"these {len(examples.y):,} examples{' and their groups' * (groups is not None)}"
     yield Check("Data", same, f"{these} are {'' if same else 'not '}those certified")
     if not same:
@@ -297,9 +309,6 @@ def _error(
         yield from (Check(INDEPENDENCE, None, sign.seen) for sign in signs_for(examples, sample.groups, risk))
     if described(example := example_of(examples.x)) != stated.example:
         yield Check("Example", False, f"it is {in_words(example)}, which is not what it states")
-    # Each host has fresh draws of its own, so it verifies alone.
-    on = Evaluation(network, sample, stated.setting, run.prior, posterior_of(subject))
-    on = on._replace(key=key, devices=jax.local_devices(), progress=progress)
     yield from _comparisons(stated, on) if kind.labelled else ()
     yield from _checks_from("check_error", kind.check_error(stated, subject, on))
     # An honest run's rounding may have tipped some examples, so more errors here prove nothing false.
@@ -310,6 +319,25 @@ def _error(
     elif redrawn is not None:
         for check in _checks_from("check_error", kind.check_error(stated, redrawn, on)):
             yield Check("Error from the redrawn prior", check.passed or None, check.detail)
+
+
+def _may_be_encoded_elsewhere(run: Run, on: Evaluation) -> bool:
+    """Whether features with another hash could be the encoder's, as another processor rounds them."""
+    stated = run.certificate
+    split = run.prior.split
+    sample = on.sample
+    if run.prior.pretrained is None or "float" not in stated.example.get("dtype", ""):
+        return False
+    if unit_of(sample.groups) != stated.unit:
+        return False
+    if split is not None:
+        if unit_count(sample.groups, np.arange(len(sample.examples.y))) != split.total:
+            return False
+        sample = sample._replace(rows=split.unchecked_rows(sample.groups)[1])
+    if sample.n != stated.n:
+        return False
+    checks = stated.parts.kind.check_error(stated, run.subject, on._replace(sample=sample))
+    return all(check.passed for check in _checks_from("check_error", checks))
 
 
 def _comparisons(stated: Certificate, on: Evaluation) -> Iterator[Check]:

@@ -161,8 +161,34 @@ def test_the_command_verifies_it_from_files(folder, data, command):
     np.savez("examples.npz", x=data[0], y=data[1])
     np.savez("fresh.npz", FRESH)
     np.savez("other.npz", x=FRESH[::-1])
-    options = [[], ["--unlabelled", "fresh.npz"], ["--unlabelled", "other.npz"]]
-    assert [command("verify", folder, "--data", "examples.npz", *each)[0] for each in options] == [3, 0, 1]
+    np.save("fresh.npy", np.float64(FRESH).reshape(-1, 2, 3))
+    arguments = ["verify", folder, "--data", "examples.npz"]
+    assert command(*arguments)[0] == 3
+    files = ["fresh.npz", "fresh.npy", "other.npz"]
+    assert [command(*arguments, "--unlabelled", each)[0] for each in files] == [0, 0, 1]
+
+
+def test_a_file_that_holds_no_inputs_is_named(folder, command, tmp_path):
+    np.savez("two.npz", a=FRESH, b=FRESH)
+    np.save("pickled.npy", np.array([{}]))
+    np.save("short.npy", FRESH)
+    (tmp_path / "short.npy").write_bytes((tmp_path / "short.npy").read_bytes()[:500])
+    (tmp_path / "table.csv").write_text("a,b\n1,2\n")
+    for name in ("two.npz", "pickled.npy", "short.npy", "table.csv", "absent.npy"):
+        status, _, message = command("verify", folder, "--unlabelled", name)
+        assert (status, name in message, "Traceback" in message) == (2, True, False)
+    status, _, message = command("verify", folder / "surrogate", "--unlabelled", "two.npz")
+    assert (status, "no run by disagreement" in message) == (2, True)
+
+
+def test_a_loaded_surrogate_whose_examples_are_copies_is_refused(data):
+    copies = tuple(each[np.arange(403) // 4] for each in data)
+    run = deterministic.holdout(LINEAR, nv.Prior.declared(WEIGHTS), copies, delta=0.01, independent=True)
+    declared = deterministic.disagreement(LINEAR, WEIGHTS, run, FRESH, key=KEY, data=copies)
+    assert any("the author's word" in each for each in declared.certificate.assumptions)
+    unchecked = nv.Run(dataclasses.replace(run.certificate, independent=False), run.subject)
+    with pytest.raises(nv.InputError, match="surrogate's examples do not seem"):
+        deterministic.disagreement(LINEAR, WEIGHTS, unchecked, FRESH, key=KEY, data=copies)
 
 
 @pytest.mark.parametrize("values", [2, 3, 4, 6, 10])

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nonvacuous as nv
+from nonvacuous.families.provenance import Pretraining
 from nonvacuous.storage.folder import certificate_of
 from tests.support import ROOT, SMALL, diagonal, forge
 
@@ -99,6 +100,49 @@ def test_other_data_fails(folder, data):
     verification = nv.verify(folder, data=(data[0], 1 - data[1]))
     assert failures(verification) == ["Data"]
     assert "not about these examples" in str(verification)
+
+
+def test_an_assumption_that_was_added_is_repeated(run, data, command, tmp_path):
+    added = "The scaler was fitted on other rows."
+    stated = dataclasses.replace(run.certificate, assumptions=(*run.certificate.assumptions, added))
+    nv.Run(stated, run.posterior).save(tmp_path / "run")
+    assert nv.verify(tmp_path / "run").assumptions == stated.assumptions
+    np.savez("data.npz", x=data[0], y=data[1])
+    status, printed, _ = command("verify", "run", "--data", "data.npz")
+    assert (status, added in printed) == (0, True)
+
+
+def test_the_command_reads_groups_from_the_file(run, data, command):
+    groups = np.arange(403) // 2
+    nv.Run(nv.certify(SMALL, run.prior, run.posterior, data, key=KEY, groups=groups), run.posterior).save(
+        "run"
+    )
+    np.savez("grouped.npz", x=data[0], y=data[1], groups=groups.astype(str))
+    np.savez("rows.npz", x=data[0], y=data[1])
+    np.savez("inputs.npz", x=data[0])
+    files = ["grouped.npz", "rows.npz", "inputs.npz"]
+    assert [command("verify", "run", "--data", each)[0] for each in files] == [0, 3, 2]
+
+
+@pytest.mark.parametrize("learnt", [False, True])
+def test_pretrained_features_that_were_rounded_otherwise_do_not_fail_an_honest_run(
+    run, folder, data, learnt, tmp_path
+):
+    x, y = data
+    prior = nv.Prior.declared(run.posterior.mean, pretrained=Pretraining("encoder", "0" * 64))
+    if learnt:
+        prior = nv.Prior.learn(SMALL, data, key=KEY, start=prior, steps=5, decay=1)
+    nv.deterministic.holdout(SMALL, prior, data).save(tmp_path / "head")
+    rounded = np.nextafter(x, np.float32(9))
+
+    def status(place, *examples):
+        return nv.verify(place, model=SMALL, data=examples, key=KEY).status
+
+    assert status(tmp_path / "head", x, y) == "verified"
+    assert status(tmp_path / "head", rounded, y) == "partial"
+    assert status(tmp_path / "head", rounded[1:], y[1:]) == "failed"
+    assert status(tmp_path / "head", rounded, 1 - y) == "failed"
+    assert status(folder, rounded, y) == "failed"
 
 
 def test_it_says_that_a_priors_learning_is_not_repeated():

@@ -51,3 +51,17 @@ def test_another_model_is_still_refused(tmp_path):
     folder = shutil.copytree(FIXTURES / "sgd", tmp_path / "sgd")
     with pytest.raises(nv.InputError, match="model, loss or optimiser differs"):
         job("sgd", lambda params, x: -apply(params, x), checkpoint=folder)
+
+
+@pytest.mark.parametrize("name", ["sgd", "prior", "fit"])
+@pytest.mark.parametrize(
+    "newer",
+    # With a group for each row, the prior has as many rows as it had then, and each weighs the same.
+    [{"groups": np.arange(100)}, {"groups": np.arange(100) // 2}, {"risk": nv.risks.balanced_error()}],
+    ids=["single rows", "pairs", "risk"],
+)
+def test_a_setting_that_it_lacks_has_its_old_value_and_matches_no_other(name, newer, tmp_path):
+    (file,) = shutil.copytree(FIXTURES / name, tmp_path / name).iterdir()
+    with pytest.raises(nv.InputError, match="is from another run"):
+        job(name, checkpoint=file.parent, **newer)
+    assert file.read_bytes() == (FIXTURES / name / file.name).read_bytes()
