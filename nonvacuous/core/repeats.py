@@ -2,7 +2,8 @@
 
 Discrete features coincide by chance, but then rows that agree in only a part of them are far commoner still.
 So the features are cut into parts, and the share of equal pairs of rows is held against two estimates of
-chance that come from the parts. It must far exceed both. A finding is only ever a warning.
+chance that come from the parts. It must far exceed both. A smaller excess counts if the copies give away
+a label that the nearest different row does not.
 """
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nonvacuous.core.features import Batch, Features, blocks, example_of, row_bytes, row_count, taken
+from nonvacuous.core.neighbours import LARGE_RISE, Indices, Labels, errors_within
 from nonvacuous.core.randomness import hashed_words
 from nonvacuous.core.units import Groups
 
@@ -17,50 +19,48 @@ _PARTS, _PROBED_ROWS, _PROBED_BYTES = 8, 256, 1 << 24
 # Features that depend on one another coincide several times as often as independent ones.
 _TIMES_HALVES, _TIMES_TREE = 10, 50
 # Clean public tables have up to about one copy in a hundred rows.
-_FEWEST, _LEAST_SHARE = 3, 0.02
+_MIN_COPIES, _MIN_SHARE = 3, 0.02
+# Where more of the plausible rows than this occur, they are bound to recur.
+_MAX_OCCUPANCY = 0.25
 
 
 def running_hashes(x: Features) -> NDArray[np.uint64]:
     """For each row, a linear hash of its first part, of its first two parts, and so on."""
-    width, starts = sum(leaf.size for leaf in jax.tree.leaves(example_of(x))), _starts(x)
+    width = sum(leaf.size for leaf in jax.tree.leaves(example_of(x)))
+    starts = _starts(x)
     factors = hashed_words(b"repeats", width) | np.uint64(1)
     parts = (np.add.reduceat(_bits(block) * factors, starts, axis=1) for block in blocks(x))
     return np.concatenate([each.cumsum(axis=1, dtype=np.uint64) for each in parts])
 
 
-def repeat_warnings(
-    x: Features,
-    groups: Groups,
-    classes: NDArray[np.int32] | None = None,
-    running: NDArray[np.uint64] | None = None,
-) -> tuple[str, ...]:
-    """A sentence on the rows that repeat, if they do beyond chance. Those within one group may.
+def copy_count(x: Features, labels: Labels, groups: Groups, running: NDArray[np.uint64]) -> int:
+    """How many rows repeat an earlier one, or 0 if chance explains them. Those within one group may repeat.
 
-    A few copies are passed over, unless they are many for one of the `classes`.
+    Fewer than √n copies move an error by less than its sampling noise, and are passed over.
     """
-    running, total = running_hashes(x) if running is None else running, row_count(x)
+    hashes = running[:, -1]
     # A row of zeros stands for an example without features, of which there may well be many.
-    kept = np.flatnonzero(running[:, -1])
+    kept = np.flatnonzero(hashes)
     if groups is not None:
-        kept = kept[np.unique(running[kept, -1] + groups[kept].astype(np.uint64), return_index=True)[1]]
-    running, strata = running[kept], np.zeros(total, int) if classes is None else np.maximum(classes, 0)
-    distinct, sizes = np.unique(running[:, -1], return_index=True)[1], np.bincount(strata)
-    copies = np.bincount(strata[np.delete(kept, distinct)], minlength=len(sizes))
-    if (copies < np.maximum(_FEWEST, _LEAST_SHARE * sizes)).all():
-        return ()
-    chance = max(_TIMES_HALVES * _by_halves(running), _TIMES_TREE * _by_tree(running[distinct]))
-    if _matching(running[:, -1]) < chance:
-        return ()
-    where, advice = " in another group", "Join the groups that share rows"
-    if groups is None:
-        where, advice = (
-            "",
-            "Certify the data as it was before oversampling, or group each row with its copies",
-        )
-    return (
-        f"{copies.sum():,} of the {total:,} rows repeat the features of an earlier row{where}, far more than "
-        f"chance explains. If they are copies, they are not independent, and the bound is void. {advice}.",
-    )
+        kept = first_of_each(hashes + groups.astype(np.uint64), kept)
+    distinct = first_of_each(hashes, kept)
+    strata = labels.classes if labels.by_class else np.zeros(len(hashes), int)
+    sizes = np.bincount(strata)
+    copies = np.bincount(strata[np.setdiff1d(kept, distinct, assume_unique=True)], minlength=len(sizes))
+    if (copies < np.maximum(np.sqrt(sizes), _MIN_SHARE * sizes).clip(_MIN_COPIES)).all():
+        return 0
+    by_tree = _by_tree(running[distinct])
+    if _matching(hashes[kept]) >= max(_TIMES_HALVES * _by_halves(running[kept]), _TIMES_TREE * by_tree):
+        return int(copies.sum())
+    if len(distinct) * by_tree > _MAX_OCCUPANCY:
+        return 0
+    errors = errors_within(x, labels, kept, np.unique(hashes, return_inverse=True)[1], slice(0))
+    return int(copies.sum()) if errors.show_dependence(LARGE_RISE) else 0
+
+
+def first_of_each(values: NDArray[np.integer], rows: Indices) -> Indices:
+    """Among these rows, the first with each value, in their order."""
+    return np.sort(rows[np.unique(values[rows], return_index=True)[1]])
 
 
 def _bits(block: Batch) -> NDArray[np.unsignedinteger]:

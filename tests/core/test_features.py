@@ -13,7 +13,6 @@ from scipy import sparse
 
 import nonvacuous as nv
 from nonvacuous.core.examples import Examples, checked_data
-from nonvacuous.core.repeats import repeat_warnings
 from tests.support import SETTINGS, SMALL, blobs
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
@@ -186,53 +185,3 @@ def test_a_pytree_goes_through_the_whole_library(form, tmp_path):
 def test_a_pytrees_hash_covers_its_names():
     hashes = {Examples(x, Y).fingerprint() for x in (X, {"a": X}, {"b": X}, {"a": X, "b": X})}
     assert len(hashes) == 4
-
-
-def one_hot(levels, n=2000):
-    return np.hstack([np.eye(each, dtype=np.float32)[RNG.integers(each, size=n)] for each in levels])
-
-
-@pytest.mark.parametrize(
-    "x",
-    [
-        RNG.normal(size=(2000, 5)),
-        RNG.integers(2, size=(2000, 12)),
-        RNG.integers(5, size=(2000, 1)),
-        one_hot([50]),
-        one_hot([2] * 10),
-        one_hot([3, 7, 4, 2]),
-        # Votes that follow a party line.
-        (RNG.uniform(size=(435, 16)) < 0.15) ^ (RNG.uniform(size=(435, 1)) < 0.5),
-        RNG.normal(size=(2000, 5)) * (RNG.uniform(size=(2000, 1)) < 0.9),
-        RNG.normal(size=(2000, 2)).round(1),
-        # A rounded column beside its own square.
-        np.column_stack([RNG.normal(size=(2000, 1)).round(1) ** [1, 2], RNG.integers(5, size=(2000, 2))]),
-        sparse.random_array((2000, 300), density=0.005, format="csr", rng=0) > 0,
-    ],
-)
-def test_rows_that_coincide_by_chance_are_no_cause_for_alarm(x):
-    assert repeat_warnings(x, None) == ()
-
-
-@pytest.mark.parametrize(
-    "x",
-    [
-        RNG.normal(size=(500, 2)),
-        RNG.integers(2, size=(500, 40)),
-        np.pad(RNG.integers(1000, size=(500, 16)), ((0, 0), (0, 200))),
-        np.hstack([RNG.normal(size=(500, 4)), np.eye(40)[np.minimum(RNG.geometric(0.7, 500), 39)]]),
-        np.hstack([RNG.normal(size=(500, 3)), one_hot([9], 500)]),
-    ],
-)
-def test_copies_are_counted_unless_a_group_holds_them(x):
-    rows = np.concatenate([np.arange(500), RNG.integers(50, size=300)])
-    assert repeat_warnings(x[rows], None)[0].startswith("300 of the 800 rows repeat")
-    assert repeat_warnings(x[rows], np.int32(rows)) == ()
-    assert "in another group" in repeat_warnings(x[rows], np.arange(800, dtype=np.int32) // 2)[0]
-
-
-def test_a_few_copies_are_many_for_a_rare_class():
-    rows = np.append(np.arange(2000), [0, 1, 2] * 3)
-    x = RNG.normal(size=(2000, 3))[rows]
-    assert repeat_warnings(x, None) == ()
-    assert repeat_warnings(x, None, np.int32(rows < 3))[0].startswith("9 of the 2,009")
