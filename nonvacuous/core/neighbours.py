@@ -18,19 +18,29 @@ Mask = NDArray[np.bool_]
 
 MIN_ROWS = 30
 
+# These bound the time and the memory.
 _DIMENSIONS = 32
 _BLOCK_CELLS = 1 << 17
-_SAMPLE_ROWS, _SAMPLE_CELLS = 1000, 1 << 22
-_MAX_COORDINATE = 100
-_MAX_TABLE_WIDTH, _MIN_TOKENS = 200, 16
+_SAMPLE_ROWS = 1000
+_SAMPLE_CELLS = 1 << 22
+_MAX_ROWS_FOR_NEAR_COPIES = 200_000
+_NEAR_COPY_PROBES = 200
+_MAX_NEIGHBOURS = 150
+_MAX_ROWS_FOR_RELATIVES = 20_000
+_RUN_LENGTH = 100
+_MAX_DISTANCES = 10_000_000
 
-_MAX_ROWS_FOR_NEAR_COPIES, _NEAR_COPY_PROBES, _MAX_NEIGHBOURS = 200_000, 200, 150
+_MAX_COORDINATE = 100
+_MAX_TABLE_WIDTH = 200
+_MIN_TOKENS = 16
 _MIN_MEASUREMENT_VALUES = 12
-_CLEAR_GAP, _MIN_GAP = math.log(2.5), math.log(1.3)
+
+# A gap is the logarithm of the ratio of two distances, and its surprise is −ln of its probability.
+_CLEAR_GAP = math.log(2.5)
+_MIN_GAP = math.log(1.3)
 _MIN_SURPRISE = 7
 _MIN_NEAR_COPY_SHARE = 0.1
 
-_MAX_ROWS_FOR_RELATIVES, _RUN_LENGTH, _MAX_DISTANCES = 20_000, 100, 10_000_000
 _MIN_STANDARD_ERRORS = 4
 # As a share of the error of copying a random row's label: 3 points for two even classes.
 MIN_RISE = 0.06

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nonvacuous.core.features import Batch, Features, blocks, example_of, row_bytes, row_count, taken
-from nonvacuous.core.neighbours import LARGE_RISE, Indices, Labels, errors_within
+from nonvacuous.core.neighbours import LARGE_RISE, MIN_ROWS, Indices, Labels, errors_within
 from nonvacuous.core.randomness import hashed_words
 from nonvacuous.core.units import Groups
 
@@ -52,7 +52,7 @@ def copy_count(x: Features, labels: Labels, groups: Groups, running: NDArray[np.
     by_tree = _by_tree(running[distinct])
     if _matching(hashes[kept]) >= max(_TIMES_HALVES * _by_halves(running[kept]), _TIMES_TREE * by_tree):
         return int(copies.sum())
-    if len(distinct) * by_tree > _MAX_OCCUPANCY:
+    if len(distinct) < MIN_ROWS or len(distinct) * by_tree > _MAX_OCCUPANCY:
         return 0
     errors = errors_within(x, labels, kept, np.unique(hashes, return_inverse=True)[1], slice(0))
     return int(copies.sum()) if errors.show_dependence(LARGE_RISE) else 0

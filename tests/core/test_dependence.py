@@ -70,6 +70,7 @@ INDEPENDENT = {
     "a rounded column and its square": lambda rng: by_first_column(
         np.hstack([rng.normal(size=(N, 1)).round(1) ** [1, 2], rng.integers(5, size=(N, 2))])
     ),
+    "one bit": lambda rng: by_first_column(rng.choice([-1.0, 1.0], (N, 1))),
     "few bits": lambda rng: by_parity(rng.integers(2, size=(N, 4))),
     "many bits": lambda rng: by_parity(rng.integers(2, size=(N, 12))),
     "rare bits": lambda rng: by_parity(rng.random((N, 10)) < 0.1),
