@@ -2,10 +2,10 @@
 
 import re
 
-from nonvacuous.storage.encoding import Encoding
+from nonvacuous.storage.schema import Schema
 
 
-def with_labels(text: object, encoding: Encoding | None) -> str:
+def with_labels(text: object, encoding: Schema | None) -> str:
     """Replace "class 1" by "class 'yes'" in what a certificate or a verification prints."""
     classes = encoding.classes if encoding else ()
 

@@ -55,8 +55,8 @@ def check_row_by_row(preprocessor: Any, x: Any, features: pd.DataFrame) -> None:
         )
     except AssertionError:
         raise InputError(
-            "The preprocessor's result for a row depends on the other rows, or on chance, so it would let the "
-            "prior see the bound's rows. Use a step that learns in fit, such as StandardScaler."
+            "The preprocessor's result for a row depends on the other rows, or on chance, so it would let "
+            "the prior see the bound's rows. Use a step that learns in fit, such as StandardScaler."
         ) from None
 
 

@@ -12,8 +12,8 @@ from nonvacuous.certificates.certificate import CLOSED_OVER, Certificate
 from nonvacuous.class_names import with_labels
 from nonvacuous.core.errors import DamagedRunError, printable
 from nonvacuous.core.files import Folder
-from nonvacuous.storage.encoding import Categories, Encoding, Numbers
 from nonvacuous.storage.folder import Outline, read_outline, stored_encoding
+from nonvacuous.storage.schema import Categories, Numbers, Schema
 from nonvacuous.storage.verify import arithmetic_checks
 
 _MOST_ROWS = 200
@@ -114,7 +114,7 @@ def _provenance(stated: Certificate) -> dict[str, str]:
     }
 
 
-def _classes(stated: Certificate, encoding: Encoding | None) -> list[tuple[str, str, str]]:
+def _classes(stated: Certificate, encoding: Schema | None) -> list[tuple[str, str, str]]:
     names = dict(enumerate(encoding.classes if encoding else ()))
     return [
         (names.get(label, str(label)), f"{n:,}", f"{errors / trials:.2%}" if trials else "none")
@@ -131,7 +131,7 @@ def _treatment(column: Numbers | Categories) -> str:
     return f"Dates{gaps}" if column.date else f"Numbers{unit}, {column.centre:.4g} ± {column.scale:.3g}{gaps}"
 
 
-def _command(folder: Folder, outline: Outline, encoding: Encoding | None) -> str:
+def _command(folder: Folder, outline: Outline, encoding: Schema | None) -> str:
     """What verifies the run, from the folder that holds it. The author's own paths stay private."""
     name, stated = Path(folder).resolve().name, outline.summary.certificate
     if outline.surrogate is not None:

@@ -5,12 +5,16 @@ and is what was certified. The bound needs rows that nothing has seen, so they r
 of a Pipeline, and take such steps as `preprocessor=`.
 """
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal, Self, cast
 
 import jax
 import numpy as np
+import pandas as pd
+from msgspec import structs
 from numpy.typing import NDArray
 
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
@@ -20,15 +24,17 @@ from nonvacuous.core.errors import InputError, check_choice, checked_amount
 from nonvacuous.core.units import checked_groups, prior_rows
 from nonvacuous.models.registry import rebuild
 from nonvacuous.recipes.own_data import Settings, prepare, trained_run
-from nonvacuous.storage.encoding import Encoding
 from nonvacuous.storage.folder import Run
-from nonvacuous.tabular.cells import TEXT, folded
-from nonvacuous.tabular.drift import drifts
-from nonvacuous.tabular.encoding import Reading, features_of
-from nonvacuous.tabular.formats import table_of_frame
+from nonvacuous.storage.schema import Schema
+from nonvacuous.tables.cells import folded
+from nonvacuous.tables.doubts import Doubt
+from nonvacuous.tables.drift import drifts, refuse_drift
+from nonvacuous.tables.examples import column_values, features_of, in_notation_of
+from nonvacuous.tables.reading import Reading
+from nonvacuous.tables.table import table_of_frame
 
 try:
-    import pandas as pd
+    import narwhals
     from scipy.special import expit, softmax
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils.multiclass import check_classification_targets
@@ -47,9 +53,7 @@ try:
         refuse_leaking_callers,
     )
 except ImportError as error:
-    raise InputError(
-        "These estimators need scikit-learn and pandas: pip install 'nonvacuous[sklearn]'"
-    ) from error
+    raise InputError("These estimators need scikit-learn: pip install 'nonvacuous[sklearn]'") from error
 
 __all__ = ["CertifiedClassifier", "CertifiedRegressor", "DriftWarning"]
 
@@ -64,7 +68,7 @@ _PREPROCESSED = (
 
 
 class DriftWarning(UserWarning):
-    """New rows are unlike the certified ones, so the certificate may not cover them."""
+    """New rows are unlike the certified ones, so the certificate does not cover them."""
 
 
 class _Certified(BaseEstimator):  # type: ignore[misc]
@@ -75,6 +79,8 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
     random_state: int
     independent: bool
     preprocessor: Any
+    missing: tuple[Any, ...]
+    allow_drift: bool
     certificate_: Certificate
     run_: Run
 
@@ -111,25 +117,33 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
             assumptions.append(_PREPROCESSED)
             if hasattr(self, "feature_names_in_"):
                 # A raw column that is no feature may still show that the rows are dependent.
-                raw = pd.DataFrame({name: np.asarray(x[name]) for name in self._names()})
+                raw = _as_pandas(x).reset_index(drop=True)
                 frame, ignored = pd.concat([frame, raw], axis=1), tuple(raw.columns)
-        table = table_of_frame(frame, "X")
-        columns = (*table.columns, *(each.astype(TEXT) for each in added.values()))
-        table = replace(table, names=(*table.names, *added), columns=columns)
-        reading = Reading(label, ignored, text=_categories(frame), group=None if groups is None else group)
-        run = trained_run(prepare(table, reading, settings), settings)
+        table = table_of_frame(frame.assign(**added), "X")
+        missing = tuple(map(str, np.atleast_1d(np.array(self.missing, object))))
+        reading = Reading(label, ignored, group=None if groups is None else group, missing=missing)
+        with _asking_in_python():
+            run = trained_run(prepare(table, reading, settings), settings)
         self.certificate_ = replace(run.certificate, assumptions=(*run.certificate.assumptions, *assumptions))
         self.run_ = replace(run, certificate=self.certificate_, notes={**run.notes, "file": "DATA.csv"})
 
     def _checked(self, x: Any, *, reset: bool) -> Any:
-        if self.preprocessor is None and not isinstance(x, pd.DataFrame):
+        """Check the features. A frame of any library must have the fitted columns, in their order."""
+        frame = _as_pandas(x)
+        if frame is None and self.preprocessor is None:
             x = check_array(x, dtype=None, ensure_all_finite=False, input_name="X", estimator=self)
-        return validate_data(self, x, reset=reset, skip_check_array=True)
+        validate_data(self, x if frame is None else frame, reset=reset, skip_check_array=True)
+        # scikit-learn compares only the names that are text.
+        columns = None if frame is None else list(frame.columns)
+        if reset:
+            self._columns = columns
+        elif columns and self._columns and columns != self._columns:
+            raise InputError(f"X has the columns {columns[:10]}, but fit was given {self._columns[:10]}.")
+        return x if frame is None or self.preprocessor is not None else frame
 
     def _frame(self, x: Any) -> pd.DataFrame:
         if self.preprocessor_ is not None:
             return preprocessed(self.preprocessor_, x)
-        # Columns are matched by their order, and scikit-learn checks any names.
         return pd.DataFrame(x).set_axis(self._names(), axis=1)
 
     def _names(self) -> list[str]:
@@ -148,12 +162,17 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         table = table_of_frame(self._frame(self._checked(x, reset=False)), "X")
         run, stated = self.run_, self.certificate_
-        encoding, model = cast(Encoding, run.encoding), stated.model or {}
-        features = features_of(encoding, table, None)
-        if plain := [str(each) for each in drifts(encoding, table, None) if each.plainly]:
+        with _asking_in_python():
+            schema = in_notation_of(cast(Schema, run.encoding), table, Reading())
+        values = column_values(schema, table)
+        changes = drifts(schema, run.notes, table, values)
+        if not self.allow_drift:
+            refuse_drift(table, changes, "allow_drift=True")
+        if plain := [str(each) for each in changes if each.plainly]:
             warnings.warn(" ".join(plain), DriftWarning, stacklevel=3)
+        model = rebuild(stated.model or {}, stated.example["shape"], run.params)
         with jax.default_matmul_precision("highest"):
-            return np.asarray(rebuild(model, stated.example["shape"], run.params).apply(run.params, features))
+            return np.asarray(model.apply(run.params, features_of(schema, values)))
 
 
 class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
@@ -174,6 +193,8 @@ class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
         independent: Your word that the rows, or the groups, are independent. Without it, `fit` refuses those
             that are seen not to be.
         preprocessor: A transformer, a Pipeline of them, or a list. A copy is fitted on the prior's rows.
+        missing: Cells that stand for no number, such as -999 or "age=99". With "none", such numbers are real.
+        allow_drift: Predict rows that are plainly unlike the certified ones, with a `DriftWarning`.
 
     Attributes:
         preprocessor_: That copy, or None.
@@ -197,11 +218,15 @@ class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
         random_state: int = 0,
         independent: bool = False,
         preprocessor: Any = None,
+        missing: tuple[Any, ...] = (),
+        allow_drift: bool = False,
     ) -> None:
         self.risk, self.label, self.hidden, self.method = risk, label, hidden, method
         self.delta, self.prior_share, self.random_state = delta, prior_share, random_state
         self.independent = independent
         self.preprocessor = preprocessor
+        self.missing = missing
+        self.allow_drift = allow_drift
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Train and certify. `groups` names each row's patient, or other independent source."""
@@ -217,11 +242,11 @@ class CertifiedClassifier(ClassifierMixin, _Certified):  # type: ignore[misc]
                 )
             risk += f"={classes.tolist().index(self.label)}"
         self._fit(X, y, numbers, groups, risk, name)
-        encoding = cast(Encoding, self.run_.encoding)
+        schema = cast(Schema, self.run_.encoding)
         # A class that the prior's rows lack is never predicted.
-        self.classes_, self._known = classes, np.array(encoding.classes, int)
+        self.classes_, self._known = classes, np.array(schema.classes, int)
         names = tuple(map(str, classes[self._known]))
-        self.run_ = replace(self.run_, encoding=replace(encoding, classes=names, exact_labels=True))
+        self.run_ = replace(self.run_, encoding=structs.replace(schema, classes=names, matching="exact"))
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -249,8 +274,8 @@ class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
         risk: "absolute" or "squared".
         cap: The largest loss that counts. By default, the loss of a miss by three standard deviations of the
             prior's targets.
-        hidden, method, delta, prior_share, random_state, independent, preprocessor: As for
-            `CertifiedClassifier`.
+        hidden, method, delta, prior_share, random_state, independent, preprocessor, missing, allow_drift: As
+            for `CertifiedClassifier`.
 
     Attributes:
         certificate_, run_, preprocessor_: As for `CertifiedClassifier`.
@@ -271,11 +296,15 @@ class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
         random_state: int = 0,
         independent: bool = False,
         preprocessor: Any = None,
+        missing: tuple[Any, ...] = (),
+        allow_drift: bool = False,
     ) -> None:
         self.risk, self.cap, self.hidden, self.method = risk, cap, hidden, method
         self.delta, self.prior_share, self.random_state = delta, prior_share, random_state
         self.independent = independent
         self.preprocessor = preprocessor
+        self.missing = missing
+        self.allow_drift = allow_drift
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Train and certify. `groups` names each row's patient, or other independent source."""
@@ -294,8 +323,21 @@ class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
         return self._outputs(X)[:, 0].astype(np.float64)
 
 
-def _categories(frame: pd.DataFrame) -> tuple[str, ...]:
-    return tuple(name for name, kind in frame.dtypes.items() if kind == "category")
+def _as_pandas(x: Any) -> Any:
+    """A frame of any library as one of pandas, with its types. For anything else, None."""
+    if isinstance(x, pd.DataFrame):
+        return x
+    frame = narwhals.from_native(x, eager_only=True, pass_through=True)
+    return frame.to_pandas() if isinstance(frame, narwhals.DataFrame) else None
+
+
+@contextlib.contextmanager
+def _asking_in_python() -> Iterator[None]:
+    """Give the way out of a doubt that a frame has, in place of the command's option."""
+    try:
+        yield
+    except Doubt as doubt:
+        raise InputError(f"{doubt.question} {doubt.in_python}") from None
 
 
 def _checked_targets(y: Any, dtype: Any) -> NDArray[Any]:

@@ -207,7 +207,7 @@ def _find_inputs(stated: Certificate) -> Any:
 def _find_data(place: Folder | None, run: Run) -> tuple[Data | None, Groups]:
     # The readers are loaded only when they are needed, so a verdict on arrays does not rest on them.
     if run.encoding is not None and place is not None:
-        from nonvacuous.tabular.encoding import read_again
+        from nonvacuous.tables.examples import read_again
 
         return read_again(run.encoding, place)
     if place is not None and Path(place).suffix.lower() == ".npz":

@@ -24,7 +24,7 @@ from nonvacuous import deterministic
 from nonvacuous.certificates.kinds import coding
 from nonvacuous.datasets.mnist import read_idx
 from nonvacuous.storage import folder as run_folder
-from nonvacuous.tabular.sources import read_source
+from nonvacuous.tables.sources import read_source
 from tests.storage.test_format_1 import FIXTURES, RUNS, data_of
 from tests.support import diagonal, forge
 

@@ -2,13 +2,13 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Option
 
 from nonvacuous.cli import common
 from nonvacuous.cli.common import remark, resumable, say, suggest
-from nonvacuous.core.errors import InputError, check_choice
+from nonvacuous.core.errors import InputError
 from nonvacuous.progress import display
 
 _training = functools.partial(Option, rich_help_panel="Training and the certificate")
@@ -71,6 +71,11 @@ def certify(
     delimiter: common.Delimiter = None,
     sheet: common.Sheet = None,
     missing_labels: common.MissingLabels = None,
+    missing: common.Missing = None,
+    header_rows: common.HeaderRows = None,
+    skip_last: common.SkipLast = None,
+    day_first: common.DayFirst = None,
+    first_year: common.FirstYear = None,
     independent: Annotated[
         bool,
         Option("--independent", help="Your word that the rows are independent, whatever the checks see."),
@@ -84,15 +89,12 @@ def certify(
     given = {"prior": prior, "prior_share": prior_share, "delta": delta, "trials": trials, "steps": steps}
     given["draws"] = common.draws_wanted(single_draw, draws)
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if missing_labels is not None:
-        check_choice("--missing-labels", missing_labels, ("drop", "keep"))
 
     from nonvacuous.class_names import with_labels
-    from nonvacuous.recipes.own_data import Settings, edition_for, finished_run, prepare
-    from nonvacuous.storage.encoding import Layout, MissingLabels
+    from nonvacuous.recipes.own_data import Settings, finished_run, prepare_file
     from nonvacuous.storage.files import CERTIFICATE
-    from nonvacuous.tabular.encoding import Reading
-    from nonvacuous.tabular.sources import read_source
+    from nonvacuous.storage.schema import Layout
+    from nonvacuous.tables.reading import Reading
 
     if plot:
         if holdout:
@@ -103,25 +105,29 @@ def certify(
     out, title = Path("runs", Path(data).resolve().stem) if out is None else out, f"{data}, seed {seed}"
     if plot:
         check_figure_free(out)
-    edition = edition_for(out, overwrite)
-    settings = Settings(
-        widths, seed=seed, risk=risk, holdout=holdout, independent=independent, edition=edition, **chosen
-    )
-    layout = Layout(header, skip, charset, common.delimiter_mark(delimiter), sheet, edition)
-    missing = cast(MissingLabels | None, missing_labels)
+    settings = Settings(widths, seed=seed, risk=risk, holdout=holdout, independent=independent, **chosen)
+    layout = Layout(header, header_rows, skip, skip_last, charset, common.delimiter_mark(delimiter), sheet)
     reading = Reading(
-        label, tuple(ignore or ()), tuple(text or ()), mark, exact_labels, group, missing, layout
+        label=label,
+        ignore=tuple(ignore or ()),
+        text=tuple(text or ()),
+        group=group,
+        decimal=mark,
+        day_first=day_first,
+        first_year=first_year,
+        missing=tuple(missing or ()),
+        missing_labels=missing_labels,
+        exact_labels=exact_labels,
     )
-    table = prepare(read_source(data, layout, label=label, folder=data_dir), reading, settings)
-    for sentence in table.reading:
+    table = prepare_file(data, layout, reading, settings, data_dir)
+    for sentence in table.notes["reading"]:
         remark(sentence)
     kept = not overwrite and (out / CERTIFICATE).exists()
     with resumable(), display(f"{title}: {len(table.examples.y):,} rows") as progress:
         run = finished_run(table, settings, out, overwrite, progress)
     certificate = run.certificate
     if kept:
-        older = " Its settings are older: --overwrite makes it anew, with a tighter bound." * (edition == 1)
-        remark(f"{out} already holds this run, so it is kept.{older}")
+        remark(f"{out} already holds this run, so it is kept.")
         for sentence in table.warnings:
             if sentence not in certificate.warnings:
                 remark(f"Warning: {sentence}")

@@ -48,12 +48,34 @@ Decimal = Annotated[
 ]
 Charset = Annotated[
     str | None,
-    _reading("--encoding", metavar="NAME", help="Such as shift_jis.", show_default="Unicode, or cp1252"),
+    _reading("--encoding", metavar="NAME", help="Such as shift_jis.", show_default="detected"),
 ]
 Delimiter = Annotated[
     str | None, _reading(metavar="MARK", help="One character, or tab.", show_default="detected")
 ]
-Sheet = Annotated[str | None, _reading(metavar="NAME", help="A workbook's sheet.", show_default="the first")]
+Sheet = Annotated[
+    str | None, _reading(metavar="NAME", help="A workbook's sheet.", show_default="the first visible")
+]
+HeaderRows = Annotated[
+    int | None, _reading(metavar="N", help="The header's rows. The first gives the names.", show_default="1")
+]
+SkipLast = Annotated[
+    int | None, _reading(metavar="N", help="Rows of totals or notes at the end.", show_default="0")
+]
+DayFirst = Annotated[
+    bool | None,
+    _reading("--day-first/--month-first", help="How to read 01/02/2026.", show_default="detected"),
+]
+FirstYear = Annotated[
+    int | None,
+    _reading(metavar="YEAR", help="The earliest year that two digits can mean.", show_default="1969"),
+]
+Missing = Annotated[
+    list[str] | None,
+    _reading(
+        metavar="[NAME=]CELL", help="A cell that stands for no number, such as -999; or none. Repeatable."
+    ),
+]
 MissingLabels = Annotated[
     str | None,
     _reading(

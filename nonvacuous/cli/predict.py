@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -16,7 +16,7 @@ from nonvacuous.cli.common import remark
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.files import write_whole
 
-_MOST_DRIFTS = 10
+_MAX_WARNINGS = 10
 
 
 def predict(
@@ -36,8 +36,13 @@ def predict(
     charset: common.Charset = None,
     delimiter: common.Delimiter = None,
     sheet: common.Sheet = None,
+    header_rows: common.HeaderRows = None,
+    skip_last: common.SkipLast = None,
+    day_first: common.DayFirst = None,
+    first_year: common.FirstYear = None,
+    missing: common.Missing = None,
     allow_drift: Annotated[
-        bool, Option("--allow-drift", help="Go on although a column has plainly changed its meaning.")
+        bool, Option("--allow-drift", help="Go on although values lie far from the certified ones.")
     ] = False,
 ) -> None:
     """Predict each row's label with the certified network. A stochastic one draws fresh weights for each.
@@ -53,41 +58,53 @@ def predict(
         )
 
     import jax
+    from msgspec import structs
 
     from nonvacuous.core.randomness import unpredictable_key
     from nonvacuous.models.registry import rebuild
-    from nonvacuous.tabular.drift import drifts, measured_on
-    from nonvacuous.tabular.encoding import features_of
-    from nonvacuous.tabular.sources import read_source
+    from nonvacuous.tables.doubts import check_rows
+    from nonvacuous.tables.drift import drifts, measured_on, refuse_drift
+    from nonvacuous.tables.examples import column_values, features_of, in_notation_of, known_names
+    from nonvacuous.tables.reading import Reading
+    from nonvacuous.tables.sources import read_source
+    from nonvacuous.tables.table import Table
 
     run = nv.load(folder)
-    encoding, certificate = run.encoding, run.certificate
-    if encoding is None or certificate.model is None:
+    schema, certificate = run.encoding, run.certificate
+    if schema is None or certificate.model is None:
         raise InputError(f"{folder} is not from nonvacuous certify. In Python, nv.predict applies any run.")
-    given: dict[str, Any] = {
+    # The rows to leave out belong to one file. The other options are the certified file's by default.
+    layout = structs.replace(schema.layout, skip=skip, header_rows=header_rows, skip_last=skip_last)
+    given = {
         "header": header,
         "charset": charset,
         "delimiter": common.delimiter_mark(delimiter),
+        "sheet": sheet,
     }
-    given = {name: value for name, value in given.items() if value is not None}
-    layout = encoding.layout._replace(skip=skip, sheet=sheet or encoding.sheet, **given)
-    source = read_source(data, layout, label=encoding.label, folder=data_dir, predicting=True)
+    layout = structs.replace(layout, **{name: value for name, value in given.items() if value is not None})
+    known = known_names(schema) if layout.header else []
+    source = read_source(
+        data, layout, label=schema.label, folder=data_dir, predicting=True, known_names=known
+    )
     for sentence in source.notices:
         remark(sentence)
-    x, changes = features_of(encoding, source, mark), list(drifts(encoding, source, mark))
-    if not allow_drift and (plain := [str(each) for each in changes if each.plainly]):
-        raise InputError(
-            f"{data} is not like the certified file, so the certificate does not cover it. "
-            f"{' '.join(plain[:_MOST_DRIFTS])} Mend the file, or go on with --allow-drift."
-        )
-    for change in sorted(changes, key=lambda each: not each.plainly)[:_MOST_DRIFTS]:
+    if isinstance(source, Table):
+        check_rows(source)
+    reading = Reading(decimal=mark, day_first=day_first, first_year=first_year, missing=tuple(missing or ()))
+    schema = in_notation_of(schema, source, reading)
+    values = column_values(schema, source)
+    changes = drifts(schema, run.notes, source, values)
+    if not allow_drift:
+        refuse_drift(source, changes, "--allow-drift")
+    for change in changes[:_MAX_WARNINGS]:
         remark(f"Warning: {change}")
-    if len(changes) > _MOST_DRIFTS:
-        remark(f"There are {len(changes) - _MOST_DRIFTS:,} more such warnings.")
+    if len(changes) > _MAX_WARNINGS:
+        remark(f"There are {len(changes) - _MAX_WARNINGS:,} more such warnings.")
+    x = features_of(schema, values)
     model = rebuild(certificate.model, certificate.example["shape"], run.prior.mean)
     key = unpredictable_key() if seed is None else jax.random.key(seed)
     predicted = certificate.parts.kind.predict(model, run.subject, x, key, certificate.parts.risk)
-    names = list(map(_inert, encoding.classes))
+    names = list(map(_inert, schema.classes))
     text = _as_csv(
         source.lines.tolist(), map(names.__getitem__, predicted.tolist()) if names else map(str, predicted)
     )
@@ -95,7 +112,7 @@ def predict(
         common.write(text, sys.stdout)
     else:
         write_whole(out.parent, {out.name: text.encode()})
-    for sentence in measured_on(encoding, source, mark, predicted):
+    for sentence in measured_on(schema, source, predicted):
         remark(sentence)
 
 

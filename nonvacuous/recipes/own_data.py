@@ -1,12 +1,14 @@
 """The one pipeline on a user's own table: an MLP, and by default a learnt prior."""
 
 import dataclasses
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from msgspec import structs
 
 from nonvacuous import risks
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
@@ -19,7 +21,6 @@ from nonvacuous.core.dependence import Sign, refuse_dependence
 from nonvacuous.core.errors import InputError, abridged, check_choice, check_count, check_probability
 from nonvacuous.core.examples import Examples, Rows
 from nonvacuous.core.files import Folder
-from nonvacuous.core.hashing import checksum
 from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.units import Groups, among, prior_rows, unit_count
 from nonvacuous.families.family import DEFAULT_GRID
@@ -29,14 +30,21 @@ from nonvacuous.recipes.pipeline import Pipeline, finish, stored_settings
 from nonvacuous.risks.independence import check_word
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.storage.encoding import Edition, Encoding
 from nonvacuous.storage.files import OVERWRITE
 from nonvacuous.storage.folder import Run
-from nonvacuous.tabular.checks import findings
-from nonvacuous.tabular.encoding import Reading, describe_reading, encoded, examples_in, learn_encoding
-from nonvacuous.tabular.labels import counted, groups_of, label_key, required_labels
-from nonvacuous.tabular.observed import observed_columns
-from nonvacuous.tabular.sources import Source, read_source
+from nonvacuous.storage.schema import Categories, Layout, Numbers, Schema
+from nonvacuous.tables.cells import KEYS, folded
+from nonvacuous.tables.checks import findings
+from nonvacuous.tables.description import describe_reading
+from nonvacuous.tables.doubts import check_rows, check_sentinel
+from nonvacuous.tables.examples import column_values, features_of, labelled, targets_of
+from nonvacuous.tables.inference import learn_schema
+from nonvacuous.tables.labels import counted, dropped_labels, groups_of, label_name, required_labels
+from nonvacuous.tables.observed import observed_columns
+from nonvacuous.tables.ranges import ranges_of
+from nonvacuous.tables.reading import Reading
+from nonvacuous.tables.sources import Source, read_source
+from nonvacuous.tables.table import Table
 
 _SHARES = {"learnt": 0.5, "init": 0.1}
 _HIDDEN = (64, 64)
@@ -47,13 +55,14 @@ _PLAIN = {"error": risks.error, "balanced-error": risks.balanced_error}
 _NO_OTHER_CLASS = (
     "The balanced error is the mean over the classes that are listed. It says nothing of any other."
 )
-# Left out while they have these values, so that a run of release 0.1 is known again.
-_SINCE_FIRST_EDITION = {"risk": "error", "holdout": False, "edition": 1}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """See `nonvacuous certify --help`. None is a value that follows from the other settings or the rows."""
+    """See `nonvacuous certify --help`. None is a value that follows from the other settings or the rows.
+
+    With `tune`, a learnt prior's size, weight decay and variance, and Catoni's β, are chosen on its rows.
+    """
 
     hidden: tuple[int, ...] | None = None
     prior: Literal["learnt", "init"] = "learnt"
@@ -65,7 +74,7 @@ class Settings:
     draws: int = 0
     risk: str = "error"
     holdout: bool = False
-    edition: Edition = 2
+    tune: bool = True
     independent: bool = False
 
     def __post_init__(self) -> None:
@@ -106,7 +115,7 @@ class Settings:
     @property
     def is_tuned(self) -> bool:
         """Whether the choices are made on the prior's rows, and not charged."""
-        return self.prior == "learnt" and self.edition > 1
+        return self.prior == "learnt" and self.tune
 
     @property
     def sizes(self) -> tuple[tuple[int, ...], ...]:
@@ -122,12 +131,12 @@ class Settings:
             SingleDraw(self.draws) if self.draws else Stochastic(self.trials, float(f"{self.delta / 7:.12g}"))
         )
 
-    def risk_for(self, encoding: Encoding | None) -> Risk:
-        """The risk that `risk` names. A class is given by its label, and found among the encoding's."""
+    def risk_for(self, schema: Schema | None) -> Risk:
+        """The risk that `risk` names. A class is given by its label, and found among the schema's."""
         name, _, value = self.risk.partition("=")
         if name in _PLAIN:
             return _PLAIN[name]()
-        if encoding is None or name in _QUANTITIES:
+        if schema is None or name in _QUANTITIES:
             try:
                 cap = float(value)
             except ValueError:
@@ -135,9 +144,9 @@ class Settings:
                     f"Give the largest loss that counts, as in --risk {name}=10, not {value!r}."
                 ) from None
             return _QUANTITIES[name](cap)
-        key = label_key(encoding.exact_labels)
-        if key(value) not in (classes := list(map(key, encoding.classes))):
-            known = abridged(list(map(repr, encoding.classes)), 10)
+        key = KEYS[schema.matching]
+        if key(value) not in (classes := list(map(key, schema.classes))):
+            known = abridged(list(map(repr, schema.classes)), 10)
             raise InputError(f"The prior's rows have no class {value!r}. They have {known}.")
         return risks.class_error(classes.index(key(value)))
 
@@ -147,66 +156,85 @@ class Settings:
         # Training does not depend on it, so a run that was begun without it resumes with it.
         del every["independent"]
         every["hidden"] = self.hidden if self.is_tuned else self.sizes[0]
-        return {name: value for name, value in every.items() if _SINCE_FIRST_EDITION.get(name, ...) != value}
+        return every
 
 
 class Prepared(NamedTuple):
     """A table that is ready to train on.
 
     Attributes:
-        prior_rows: Those that the encoding was learnt on, which `Prior.learn` will get too.
-        file: Its name, without the folder.
-        reading: Sentences on how the file was understood.
+        prior_rows: Those that the schema was learnt on, which `Prior.learn` will get too.
+        notes: What the run stores of the file: its name and hash, the `reading` of it, and its `ranges`.
         warnings: Sentences on what in it limits the bound's use, but voids nothing.
         signs: What in it speaks against independence.
     """
 
-    encoding: Encoding
+    schema: Schema
     examples: Examples
     groups: Groups
     prior_rows: Rows
-    file: str
-    reading: tuple[str, ...]
+    notes: dict[str, Any]
     warnings: tuple[str, ...]
     signs: tuple[Sign, ...]
 
 
-def edition_for(out: Path, overwrite: bool) -> Edition:
-    """1 if the folder holds a run of release 0.1, which is kept or finished by that release's rules."""
-    stored = {} if overwrite else stored_settings(out, overwrite=False)
-    return 1 if stored.get("recipe") == "own data" and "edition" not in stored else 2
-
-
 def prepare(whole: Source, reading: Reading, settings: Settings) -> Prepared:
-    """Split the rows, learn the encoding on the prior's, apply it to all, and check them."""
+    """Split the rows, learn the schema on the prior's, apply it to all, and check them."""
     reading = replace(reading, quantity=settings.is_regression)
-    source = examples_in(whole, reading)
+    if isinstance(whole, Table):
+        check_rows(whole)
+    label = label_name(whole, reading)
+    dropped = dropped_labels(required_labels(whole, label), reading)
+    source = labelled(whole, label, dropped)
     groups = groups_of(source, reading.group)
     rows = prior_rows(settings.key, len(source.lines), settings.share, groups)
-    encoding = learn_encoding(source, rows, reading)
-    risk = settings.risk_for(encoding)
-    examples, said = (
-        encoded(encoding, source, reading.decimal),
-        list(describe_reading(source, encoding, reading)),
-    )
-    if encoding.classes and (unknown := examples.y < 0).any():
-        which = counted(required_labels(source, encoding.label)[unknown])
-        if risk.by_class:
-            raise InputError(
-                f"The prior's rows lack a class of the balanced error: {which}. So few rows cannot bound its "
-                "error. Join it to another class, or certify one class's error."
-            )
-        fate = "count as errors" if risk == ERROR else "play no part"
-        said.append(f"Rows of a class that is not among the prior's rows {fate}: {which}.")
-    signs, remarks = findings(observed_columns(source, encoding), examples, groups, risk)
-    warnings = list(remarks)
-    if len(source.lines) < len(whole.lines):
-        which = counted(required_labels(whole, encoding.label)[~np.isin(whole.lines, source.lines)])
-        warnings.append(
-            f"Rows without a label were left out: {which}. The bound is only about rows that have one."
+    schema = structs.replace(learn_schema(source, rows, groups, reading), dropped_labels=dropped)
+
+    values = column_values(schema, source)
+    for field, each in zip(schema.columns, values, strict=True):
+        if isinstance(source, Table) and isinstance(field, Numbers):
+            check_sentinel(source.column(field.name), each, reading)
+    examples = Examples(features_of(schema, values), targets_of(schema, source))
+    risk = settings.risk_for(schema)
+    said = [*describe_reading(source, schema), *_unknown_classes(source, schema, examples, risk)]
+    notes = {"file": whole.path.resolve().name, "reading": said, "ranges": ranges_of(schema, values)}
+
+    signs, warnings = findings(observed_columns(source, schema, values), examples, groups, risk)
+    if count := len(whole.lines) - len(source.lines):
+        warnings += (
+            f"Rows without a label were left out: {count:,}. The bound is only about rows that have one.",
         )
-    file = whole.path.resolve().name
-    return Prepared(encoding, examples, groups, rows, file, tuple(said), tuple(warnings), signs)
+    return Prepared(schema, examples, groups, rows, notes, warnings, signs)
+
+
+def prepare_file(
+    data: Folder, layout: Layout, reading: Reading, settings: Settings, folder: Folder | None = None
+) -> Prepared:
+    """Read a file and prepare it. `folder` is the user's own copy of a named data set."""
+    source = read_source(data, layout, label=reading.label, folder=folder)
+    if not isinstance(source, Table) and (reading.named_columns or reading.decimal or layout != Layout()):
+        raise InputError("--ignore, --text and the options that say how to read a table are for tables only.")
+    table = prepare(source, reading, settings)
+    if source.path.is_file():
+        with source.path.open("rb") as file:
+            table.notes["file_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+    return table
+
+
+def _unknown_classes(source: Source, schema: Schema, examples: Examples, risk: Risk) -> list[str]:
+    """Say what becomes of the rows whose class the prior's rows lack. That class may name someone."""
+    unknown = examples.y < 0
+    if not (schema.classes and unknown.any()):
+        return []
+    if risk.by_class:
+        which = counted(required_labels(source, schema.label).taken(unknown))
+        raise InputError(
+            f"The prior's rows lack a class of the balanced error: {which}. So few rows cannot bound its "
+            "error. Join it to another class, or certify one class's error."
+        )
+    fate = "count as errors" if risk == ERROR else "play no part"
+    lines = abridged(list(map(str, source.lines[unknown].tolist())), 5)
+    return [f"Rows of a class that is not among the prior's rows {fate}: row {lines}."]
 
 
 def table_warnings(path: Folder, *, label: str | None = None, group: str | None = None) -> tuple[str, ...]:
@@ -222,7 +250,7 @@ def table_warnings(path: Folder, *, label: str | None = None, group: str | None 
     >>> table_warnings("copies.csv")[0][:40]
     '200 of the 400 rows repeat the features '
     """
-    table = prepare(read_source(path, label=label), Reading(label, group=group), Settings())
+    table = prepare_file(path, Layout(), Reading(label, group=group), Settings())
     return (*(sign.seen for sign in table.signs), *table.warnings)
 
 
@@ -231,8 +259,9 @@ def trained_run(
 ) -> Run:
     """Make the choices, train and certify."""
     _refuse_dependent(table, settings)
-    encoding, examples, groups, rows, *_ = table
-    risk, outputs = settings.risk_for(encoding), len(encoding.classes) if len(encoding.classes) > 2 else 1
+    schema, examples, groups, rows, notes, *_ = table
+    risk = settings.risk_for(schema)
+    outputs = len(schema.classes) if len(schema.classes) > 2 else 1
     widths = np.array([examples.x.shape[1], *settings.sizes[-1], outputs], float)
     if (size := widths[:-1] @ widths[1:]) > _MOST_PARAMETERS:
         raise InputError(
@@ -240,13 +269,12 @@ def trained_run(
         )
     steps = min(max(_EPOCHS * len(examples.y) // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
     hidden, kind = settings.sizes[0], settings.kind
-    notes: dict[str, Any] = {"file": table.file, "reading": table.reading}
     # `prepare` has checked the rows.
     learn: dict[str, Any] = {"share": settings.share, "independent": True}
     fit: dict[str, Any] = {"steps": steps if settings.steps is None else settings.steps, "batch_size": _BATCH}
     certify: dict[str, Any] = {"delta": settings.delta, "independent": settings.independent}
     if settings.prior == "init":
-        # An untrained prior still needs the split: the encoding has seen those rows.
+        # An untrained prior still needs the split: the schema has seen those rows.
         learn |= {"steps": 0, "grid": DEFAULT_GRID}
     if settings.is_tuned:
         n = unit_count(groups, np.arange(len(examples.y))) - unit_count(groups, rows)
@@ -267,15 +295,17 @@ def trained_run(
     if settings.prior == "init":
         # A random network's holdout bound is nothing to compare with.
         certificate = replace(certificate, holdout_errors=None)
-    return replace(run, certificate=certificate, notes=notes, encoding=encoding)
+    return replace(run, certificate=certificate, notes=notes, encoding=schema)
 
 
 def finished_run(table: Prepared, settings: Settings, out: Path, overwrite: bool, progress: Progress) -> Run:
     """Train, certify and save. The same call resumes, or returns the run if it has finished."""
     _refuse_dependent(table, settings)
+    if not overwrite:
+        # No option sets this, so a run that has begun goes on as it began.
+        settings = replace(settings, tune=stored_settings(out, overwrite=False).get("tune", settings.tune))
     recipe = settings.describe()
-    data = checksum([table.examples.fingerprint(table.groups), table.encoding.describe()])
-    notes = {"data": data, "seed": recipe.pop("seed"), "recipe": recipe}
+    notes = {"data": table.examples.fingerprint(table.groups), "seed": recipe.pop("seed"), "recipe": recipe}
 
     def job(checkpoint: Path) -> Run:
         run = trained_run(table, settings, checkpoint, progress)
@@ -286,7 +316,21 @@ def finished_run(table: Prepared, settings: Settings, out: Path, overwrite: bool
         raise InputError(
             f"{out} already holds this run. {run.certificate.guarantee} To certify anew, {OVERWRITE}."
         )
+    # Other units or names give the same examples, but the kept run would misread new rows.
+    if run.encoding is None or _meaning(run.encoding) != _meaning(table.schema):
+        raise InputError(
+            f"{out} is from another run: its columns differ. Choose another folder, or {OVERWRITE}."
+        )
     return run
+
+
+def _meaning(schema: Schema) -> list[Any]:
+    """What a schema's features and classes stand for, however its file was written."""
+    fields = [
+        (folded(each.name), each.values if isinstance(each, Categories) else (each.centre, each.scale))
+        for each in schema.columns
+    ]
+    return [fields, list(map(KEYS[schema.matching], schema.classes))]
 
 
 def _refuse_dependent(table: Prepared, settings: Settings) -> None:

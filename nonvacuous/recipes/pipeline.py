@@ -41,7 +41,7 @@ from nonvacuous.storage.files import (
 from nonvacuous.storage.folder import Run, load, read_record
 from nonvacuous.storage.migrate import migrated_settings
 from nonvacuous.tracing.network import trace_on
-from nonvacuous.training.checkpoint import refuse_other_settings
+from nonvacuous.training.checkpoint import refuse_other_settings, stored_header
 from nonvacuous.training.fit import fit
 from nonvacuous.training.sgd import train
 
@@ -167,9 +167,11 @@ def is_finished(folder: Folder, notes: Notes, *, overwrite: bool) -> bool:
 def stored_settings(folder: Path, *, overwrite: bool) -> dict[str, Any]:
     """The settings of the run that the folder would keep or resume. They are empty if there is none."""
     if not overwrite and (folder / CERTIFICATE).is_file():
-        notes = read_record(folder)["notes"]
+        record = read_record(folder)
         with reading(folder / CERTIFICATE):
-            return migrated_settings(_flat(notes)) if "recipe" in notes else {}
+            if "recipe" not in record["notes"]:
+                return {}
+            return migrated_settings(_flat(record["notes"]), lambda: record["hashes"]["data"])
     # `finish` reports unreadable settings, or with `overwrite` drops them.
     with contextlib.suppress(InputError):
         return _unfinished_settings(folder / UNFINISHED)
@@ -211,7 +213,7 @@ def finish(
         try:
             if stored := _unfinished_settings(place):
                 refuse_other_settings(
-                    place, stored, _flat(notes), f"Repeat the first command, or {OVERWRITE}."
+                    place, stored, _flat(notes), f"To start again, choose another folder, or {OVERWRITE}."
                 )
         except InputError:
             if not overwrite:
@@ -274,7 +276,13 @@ def _unfinished_settings(place: Path) -> dict[str, Any]:
     if not (path := place / _SETTINGS).exists():
         return {}
     with reading(path, advice=f"To start again, {OVERWRITE}."):
-        return migrated_settings(dict(json.loads(path.read_bytes())))
+        return migrated_settings(dict(json.loads(path.read_bytes())), lambda: _examples_hash(place))
+
+
+def _examples_hash(place: Path) -> str | None:
+    """The hash of the examples that a folder's checkpoints were trained on."""
+    files = (place / f"{stage}.safetensors" for stage in _STAGES)
+    return next((stored_header(file)["settings"]["data"] for file in files if file.exists()), None)
 
 
 def _clear(place: Path) -> None:

@@ -39,7 +39,6 @@ from nonvacuous.storage.backbone import (
     omissions,
     taken_back,
 )
-from nonvacuous.storage.encoding import Encoding
 from nonvacuous.storage.files import (
     CERTIFICATE,
     CODE,
@@ -56,6 +55,7 @@ from nonvacuous.storage.files import (
     written_by_the_run,
 )
 from nonvacuous.storage.migrate import FORMAT, migrated_record
+from nonvacuous.storage.schema import Schema
 from nonvacuous.tracing.adapters import plain
 
 # Well below the depth at which printing or comparing a value would exhaust Python's stack.
@@ -80,7 +80,7 @@ class Run:
     subject: Subject = field(repr=False)
     history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
     notes: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    encoding: Encoding | None = field(default=None, repr=False)
+    encoding: Schema | None = field(default=None, repr=False)
     surrogate: "Run | None" = field(default=None, repr=False)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -422,17 +422,17 @@ def _hash_alone(file: Path, outline: Outline, lent: Lent) -> str:
     return fingerprint(stored[f"{number}/{name}"] for number in numbers for name in record["prior"]["leaves"])
 
 
-def stored_encoding(folder: Path) -> Encoding | None:
+def stored_encoding(folder: Path) -> Schema | None:
     """A run's encoding, if it has one, without reading its arrays."""
     description = read_record(folder).get("encoding")
     with reading(folder / CERTIFICATE):
-        return None if description is None else Encoding.stored(description)
+        return None if description is None else Schema.stored(description)
 
 
-def _encoding(record: Json, certificate: Certificate) -> Encoding | None:
+def _encoding(record: Json, certificate: Certificate) -> Schema | None:
     if record.get("encoding") is None:
         return None
-    encoding, outputs = Encoding.stored(record["encoding"]), (certificate.model or {}).get("outputs")
+    encoding, outputs = Schema.stored(record["encoding"]), (certificate.model or {}).get("outputs")
     named = outputs is None or len(encoding.classes) == max(2, outputs) * certificate.parts.risk.classifies
     if not named or [encoding.width] != certificate.example.get("shape"):
         raise ValueError("the encoding does not give the features and classes that the model has")

@@ -41,6 +41,8 @@ def migrated_record(record: Json) -> Json:
     """The contents of `certificate.json`, in today's format."""
     if record["format"] == FORMAT:
         return record
+    if record.get("encoding") is not None:
+        record = record | {"encoding": _migrated_schema(record["encoding"], record["notes"])}
     if record["format"] == 1:
         for key in record.keys() & _NEW_IN_FORMAT_2:
             raise ValueError(f"it has {key!r}, unlike format 1")
@@ -56,8 +58,52 @@ def _migrated_figures(figures: Json) -> Json:
     return migrated
 
 
-def migrated_settings(settings: Json) -> Json:
-    """The settings that identify a run in its folder, finished or not."""
+def _migrated_schema(encoding: Json, notes: Json) -> Json:
+    """A table's schema, with options that read its file as the release that stored it did."""
+    layout = {key: encoding.get(key) for key in ("header", "skip", "charset", "delimiter", "sheet")}
+    layout |= {"raw_cells": True, "stray_bytes": encoding.get("edition", 1) == 1}
+    # Format 2 names the encoding that it found only in a sentence.
+    if found := re.match(r"The text is read as (?!utf)([\w-]+)", " ".join(notes.get("reading", []))):
+        layout["found_charset"] = found[1]
+    schema = {key: encoding.get(key) for key in ("label", "classes", "shape", "decimal", "group")}
+    return schema | {
+        "matching": "exact" if encoding["exact_labels"] else "value",
+        "columns": list(map(_migrated_column, encoding["columns"])),
+        "target": encoding.get("target") and _migrated_column(encoding["target"]),
+        "layout": layout,
+        "dropped_labels": _no_labels(encoding["classes"]) if encoding.get("missing_labels") == "drop" else [],
+    }
+
+
+def _migrated_column(column: Json) -> Json:
+    if "values" in column:
+        return column | {"type": "category", "matching": "value"}
+    if column.get("date"):
+        return column | {"type": "time", "form": column["date"]}
+    return column | {"type": "number"}
+
+
+def _no_labels(classes: list[str]) -> list[str]:
+    """The cells that format 2 took for no label."""
+    words = ["", "?", "nan", "#n/a", "<na>", "na", "n/a", "null", "\\n"]
+    are_numbers = all(re.fullmatch(r"[^a-zA-Z]*\d[^a-zA-Z]*", name) for name in classes)
+    return [*words, "-", ".", "none"] if are_numbers else words
+
+
+def migrated_settings(settings: Json, examples_hash: Callable[[], str | None]) -> Json:
+    """The settings that identify a run in its folder, finished or not.
+
+    Args:
+        settings: As they were stored.
+        examples_hash: Gives the hash of the examples that the run has trained on, if it has begun to.
+    """
+    if settings.get("recipe") == "own data" and "tune" not in settings:
+        # Its hash of the data covered the schema too, in a form that is no longer written.
+        data = examples_hash()
+        migrated = {"risk": "error", "holdout": False} | settings | {"data": data}
+        # Format 1 made no choices on the prior's rows.
+        migrated["tune"] = migrated.pop("edition", 1) > 1
+        return migrated if data else {}
     if settings.keys() >= {"column", "start_variance"}:
         # It is a recipe of the paper's table.
         return {"draws": 0, "tapers": None, "start_deviation": None} | settings

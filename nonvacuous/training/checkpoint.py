@@ -144,6 +144,12 @@ class Checkpoint:
         return None
 
 
+def stored_header(path: Path) -> Any:
+    """What a checkpoint says of its job. `Checkpoint.read` checks that against its checksum."""
+    with safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["nonvacuous"])
+
+
 def check_repeated(
     path: str, stored: Mapping[str, float], repeated: Mapping[str, float], tolerance: float
 ) -> None:

@@ -15,8 +15,8 @@ import nonvacuous as nv
 from nonvacuous.recipes import own_data
 from nonvacuous.report import report_page
 from nonvacuous.storage import folder as run_folder
-from nonvacuous.tabular.encoding import Reading
-from nonvacuous.tabular.formats import table_of_frame
+from nonvacuous.tables.reading import Reading
+from nonvacuous.tables.table import table_of_frame
 from tests.support import RESULTS, ROOT, forge, true_bound
 
 RNG = np.random.default_rng(0)

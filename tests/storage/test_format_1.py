@@ -10,7 +10,7 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.core.hashing import versions
-from nonvacuous.tabular.encoding import read_again
+from nonvacuous.tables.examples import read_again
 
 pytestmark = pytest.mark.versions
 

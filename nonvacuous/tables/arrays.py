@@ -1,4 +1,4 @@
-"""What `DATA` on the command line stands for: a table, an NPZ archive, or IDX files."""
+"""Reading arrays: an NPZ archive, IDX files, or a data set by its name."""
 
 import math
 import zipfile
@@ -11,21 +11,15 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from nonvacuous.core.errors import InputError, check_count, first_line
+from nonvacuous.core.errors import InputError, first_line
 from nonvacuous.core.examples import checked_features
 from nonvacuous.core.files import Folder
 from nonvacuous.datasets import mnist
 from nonvacuous.datasets.mnist import read_idx
-from nonvacuous.storage.encoding import Layout
-from nonvacuous.tabular import limits
-from nonvacuous.tabular.formats import read_any_table
-from nonvacuous.tabular.table import Table
+from nonvacuous.tables import limits
 
 _FEATURES = ("x", "features", "data", "images", "inputs", "x_train", "train_images", "arr_0")
 _LABELS = ("y", "labels", "label", "target", "targets", "y_train", "train_labels", "arr_1")
-# Deflate packs no tighter than this.
-_BEST_COMPRESSION = 1040
-_RECOGNISED = Layout()
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,42 +47,21 @@ class ArraySource:
         return replace(self, x=self.x[rows], labels=None if self.labels is None else self.labels[rows])
 
 
-Source = Table | ArraySource
+def read_named(name: Path, folder: Folder | None, *, predicting: bool) -> ArraySource:
+    """Read a data set's training images, or for `predicting` its test images."""
+    images, labels = mnist.read_part(str(name).lower(), "t10k" if predicting else "train", folder)
+    kind = "test" if predicting else "training"
+    return _arrays(name, images, labels, None, f"Reading its {len(images):,} {kind} images.")
 
 
-def read_source(
-    data: Folder,
-    layout: Layout = _RECOGNISED,
-    *,
-    label: str | None = None,
-    folder: Folder | None = None,
-    predicting: bool = False,
-) -> Source:
-    """Read a table or an NPZ file; a folder of IDX files; or a data set's name, with perhaps its `folder`.
-
-    For `predicting`, labels may be absent, and a test part is preferred to a training part.
-    """
-    path = Path(data)
-    part: mnist.Part = "t10k" if predicting else "train"
-    if str(data).lower() in mnist.NAMES and (folder is not None or not path.exists()):
-        images, labels = mnist.read_part(str(data).lower(), part, folder)
-        kind = "test" if predicting else "training"
-        return _arrays(path, images, labels, None, f"Reading its {len(images):,} {kind} images.")
-    if folder is not None:
-        raise InputError(f"--data-dir goes with a data set's name: {' or '.join(mnist.NAMES)}.")
-    if path.is_dir():
-        return _idx_folder(path, part)
-    if not path.is_file():
-        raise InputError(f"{path} is neither a file, a folder, nor one of {', '.join(mnist.NAMES)}.")
-    if path.suffix.lower() != ".npz":
-        check_count("--skip", layout.skip or 0, 0, limits.MOST_ROWS)
-        return read_any_table(path, layout)
+def read_npz(path: Path, label: str | None, *, predicting: bool) -> ArraySource:
     x, y, (features, label) = _read_npz(path, label, predicting=predicting)
     return _arrays(path, x, y, label, f"Reading {features!r}" + (f" and {label!r}." if label else "."))
 
 
-def _idx_folder(folder: Path, part: mnist.Part) -> ArraySource:
-    """Read the part's images if their name shows which they are, or else the only ones."""
+def read_idx_folder(folder: Path, *, predicting: bool) -> ArraySource:
+    """Read the training images, or for `predicting` the test images, or else the only ones."""
+    part = "t10k" if predicting else "train"
     every = {
         path.name.removesuffix(".gz"): path
         for path in sorted(folder.iterdir(), reverse=True)
@@ -101,8 +74,8 @@ def _idx_folder(folder: Path, part: mnist.Part) -> ArraySource:
         found = f"several: {', '.join(chosen)}" if chosen else "none"
         raise InputError(f"{folder} should hold one file such as {part}-images-idx3-ubyte, but has {found}.")
     prefix = f"{chosen[0].partition('images')[0]}labels"
-    labels = [read_idx(every[name], limits.MOST_ROWS) for name in every if name.startswith(prefix)][:1]
-    x = read_idx(every[chosen[0]], limits.MOST_FEATURES)
+    labels = [read_idx(every[name], limits.MAX_ROWS) for name in every if name.startswith(prefix)][:1]
+    x = read_idx(every[chosen[0]], limits.MAX_FEATURES)
     return _arrays(folder, x, labels[0] if labels else None, None, f"Reading {every[chosen[0]].name}.")
 
 
@@ -114,8 +87,8 @@ def _arrays(
         y = None if y is None else _one_to_a_row(y, len(x))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    limits.check_size(path, len(x), limits.MOST_ROWS, "rows")
-    limits.check_size(path, x.size // len(x), limits.MOST_COLUMNS, "features")
+    limits.check_size(path, len(x), limits.MAX_ROWS, "rows")
+    limits.check_size(path, x.size // len(x), limits.MAX_COLUMNS, "features")
     return ArraySource(path, x, y, label, (notice,))
 
 
@@ -173,9 +146,10 @@ def _read(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDAr
     if dtype.hasobject:
         raise ValueError(f"{member.filename} holds pickled objects; save numbers, or text with astype(str)")
     size = max(1, dtype.itemsize) * math.prod(shape)
-    packing = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_COMPRESSION}.get(member.compress_type, size)
+    packings = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: limits.BEST_COMPRESSION}
+    packing = packings.get(member.compress_type, size)
     if size > min(member.file_size, packing * path.stat().st_size):
         raise ValueError(f"the header of {member.filename} claims shape {shape}, more than the file holds")
-    limits.check_size(path, size, limits.MOST_BYTES, f"bytes in {member.filename}")
+    limits.check_size(path, size, limits.MAX_BYTES, f"bytes in {member.filename}")
     with archive.open(member) as file:
         return np.asarray(npy.read_array(file, allow_pickle=False))

@@ -14,7 +14,7 @@ from nonvacuous.core.neighbours import LARGE_RISE, MIN_RISE, MIN_ROWS, Labels, e
 from nonvacuous.core.units import Groups
 from nonvacuous.risks.independence import signs_for
 from nonvacuous.risks.risk import Risk
-from nonvacuous.tabular.observed import Observed
+from nonvacuous.tables.observed import Observed
 
 _MAX_TESTED_COLUMNS = 20
 _MIN_SUBJECTS = 8

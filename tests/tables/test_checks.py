@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from nonvacuous.tables.encoding import Reading
+from nonvacuous.tables.formats import table_of_frame
 
 from nonvacuous.recipes.own_data import Settings, prepare
-from nonvacuous.tabular.drift import drifts, measured_on
-from nonvacuous.tabular.encoding import Reading
-from nonvacuous.tabular.formats import table_of_frame
-from nonvacuous.tabular.labels import groups_of
+from nonvacuous.tables.drift import drifts, measured_on
+from nonvacuous.tables.labels import groups_of
 
 RNG = np.random.default_rng(0)
 WHO = np.arange(100).repeat(6)

@@ -11,18 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nonvacuous as nv
-from nonvacuous.core.examples import NO_CLASS
-from nonvacuous.storage.encoding import Encoding, Layout
-from nonvacuous.tabular import limits
-from nonvacuous.tabular.encoding import (
-    Reading,
-    describe_reading,
-    encoded,
-    examples_in,
-    features_of,
-    learn_encoding,
-)
-from nonvacuous.tabular.sources import read_source
+from nonvacuous.core.examples import NO_CLASS, Examples
+from nonvacuous.storage.schema import Layout, Schema
+from nonvacuous.tables import disclosure, limits
+from nonvacuous.tables.examples import column_values, features_of, in_notation_of
+from nonvacuous.tables.reading import Reading
+from nonvacuous.tables.sources import read_source
+from tests.tables import support
 
 HEADER = ["Größe", "town", "weight", "label"]
 SIZES = np.array([1.5, -2.25, 1030.125, 4.0, 0.5, 6.75, 7.0, 8.5])
@@ -43,17 +38,19 @@ def changed(row, column, text):
     return written(rows)
 
 
+@pytest.fixture(autouse=True)
+def few_rows_suffice(monkeypatch):
+    """These tables are small enough to read. What a run may disclose is tested elsewhere."""
+    monkeypatch.setattr(disclosure, "MIN_UNITS", 1)
+    monkeypatch.setattr(disclosure, "is_numbering", lambda *_: False)
+
+
 @pytest.fixture
 def read(tmp_path):
     def encode(contents, rows=None, **options):
         (path := tmp_path / "t.csv").write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        layout = Layout(**{name: options.pop(name) for name in Layout._fields if name in options})
-        reading = Reading(**options, layout=layout)
-        source = examples_in(read_source(path, layout), reading)
-        encoding = learn_encoding(source, np.arange(rows or len(source.lines)), reading)
-        return encoded(encoding, source, reading.decimal), " ".join(
-            describe_reading(source, encoding, reading)
-        )
+        x, y, _, said = support.read(path, rows, **options)
+        return Examples(x, y), said
 
     return encode
 
@@ -121,8 +118,8 @@ def test_scales_categories_and_classes_come_from_the_given_rows_alone(read):
 def test_what_was_guessed_or_skipped_is_said(read):
     assert "Row 1 is a title" in read(SAVED["a title"])[1]
     assert "no header" in read(SAVED["no header"])[1]
-    assert "column number 1" in read(SAVED["pandas' index"])[1]
-    assert "read as utf-8, with tabs" in read(SAVED["tabs"])[1]
+    assert "column 'number 1'" in read(SAVED["pandas' index"])[1]
+    assert "read as utf-8. It has tabs" in read(SAVED["tabs"])[1]
     assert "read as cp1252" in read(SAVED["Windows"])[1]
     assert "m² in 'Größe', kg in 'weight'" in read(SAVED["a unit"])[1]
     assert "flagged, in 'weight'" in read(changed(2, 2, r"\N"))[1]
@@ -155,17 +152,15 @@ def test_what_was_guessed_or_skipped_is_said(read):
         ("a,label\n1,0\n2,NA\n3,1\n", "row 3, column 'label': 'NA' is no label"),
         ('a,b,label\n1,",x\n2,c,y\n3,",x\n4,c,y\n', "row 2: a stray quotation mark .* to 4"),
         (changed(3, 3, "NA"), "row 4, column 'label': 'NA' is no label.*drop.*keep"),
-        (written() + "9,Oslo,9,well\n,,,Total\n", "row 11 holds totals"),
-        (written() + "1,Oslo,1,well\n1057.125,Oslo,141,well\n", "row 11 holds totals"),
-        ("1 1:0.5 3:2\n0 2:1\n", "libsvm, which is not read"),
-        ('[{"a": {"b": 1}}]', "JSON, which is not read"),
-        ("<!DOCTYPE html>", "HTML"),
+        (written() + "9,Oslo,9,well\n,,,Total\n", "row 11, column 'label': 'Total' .* totals"),
+        (written() + "1,Oslo,1,well\n1057.125,Oslo,141,well\n", "row 11, .* totals.*--skip-last 1"),
+        ("<!DOCTYPE html>", "t.csv"),
         (b"\x01\0\x02\x03\0\0\0\0" * 9, "not a text file"),
         ("a,label\n1,x\n2,x\n", "always 'x'"),
         ("a,label\n" + "".join(f"1,{n}.5\n" for n in range(30)), "--risk absolute=CAP"),
         (written([HEADER]), "no rows"),
         ("", "empty"),
-        (b"PK\x03\x04", "a ZIP archive"),
+        (b"PK\x03\x04\x14\0\0\0", "not a text file, but application/zip"),
     ],
 )
 def test_a_fault_is_named_with_its_place(read, contents, message):
@@ -178,7 +173,7 @@ def test_the_user_settles_what_is_ambiguous(read):
     assert read(text, decimal=",", ignore=("B",))[0].x[:, 0].argsort().tolist() == [0, 1, 2]
     assert read(text, decimal=".", ignore=("B",))[0].x[:, 0].argsort().tolist() == [2, 0, 1]
     assert read(text, label=" B", ignore=("a",))[0].y.tolist() == [0, 1, 1]
-    assert read(text, text=("b",), ignore=("a",))[0].x.tolist() == [[0], [1], [1]]
+    assert read(text, text=("b",), ignore=("a",))[0].x.tolist() == [[1, 0], [0, 1], [0, 1]]
     assert read('A, "long, title\nof, two, lines\n' + text, skip=2, decimal=",")[0].y.tolist() == [0, 1, 1]
     assert read("x,label\n1,a\n2,A\n3,b\n", exact_labels=True)[0].y.tolist() == [1, 0, 2]
     with pytest.raises(nv.InputError, match="no column 'c'"):
@@ -190,17 +185,19 @@ def test_another_file_keeps_the_first_ones_decimal_mark_unless_it_shows_its_own(
         (tmp_path / "t.csv").write_text(text)
         return read_source(tmp_path / "t.csv")
 
-    first = learn_encoding(source("a;label\n1.000;x\n3.000;y\n"), np.arange(2), Reading(decimal=","))
-    encoding = Encoding.stored(first.describe())
+    def features(text):
+        later = source(text)
+        fitted = in_notation_of(schema, later, Reading())
+        return features_of(fitted, column_values(fitted, later))
+
+    schema = Schema.stored(support.read(source("a;label\n1.000;x\n3.000;y\n"), decimal=",").schema.describe())
     for cell, expected in {"4.000": 2, "2500.0": 0.5, "2500,0": 0.5}.items():
-        assert features_of(encoding, source(f"a;b\n{cell};1\n"), None).item() == expected
+        assert features(f"a;b\n{cell};1\n").item() == expected
     with pytest.raises(nv.InputError, match="--decimal"):
-        features_of(encoding, source("a;b\n4.000;0.5\n"), None)
+        features("a;b\n4.000;0.5\n")
 
 
-@pytest.mark.parametrize(
-    "limit", ["MOST_BYTES", "MOST_ROWS", "MOST_COLUMNS", "MOST_TABLE_CELLS", "MOST_FEATURES"]
-)
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ROWS", "MAX_COLUMNS", "MAX_CELLS", "MAX_FEATURES"])
 def test_the_limits_hold(read, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 3)
     with pytest.raises(nv.InputError, match="but the limit is 3"):
@@ -215,7 +212,7 @@ def test_a_damaged_table_is_refused_or_gives_finite_features(tmp_path_factory, e
     (path := tmp_path_factory.getbasetemp() / "damaged.csv").write_bytes("".join(text).encode())
     try:
         source = read_source(path)
-        x, y = encoded(learn_encoding(source, np.arange(len(source.lines)), Reading()), source, None)
+        x, y, *_ = support.read(source)
     except nv.InputError:
         return
     assert np.isfinite(x).all()
@@ -234,7 +231,8 @@ def test_a_damaged_table_is_refused_or_gives_finite_features(tmp_path_factory, e
 )
 def test_another_delimiter_inside_the_cells_does_not_cut_them(tmp_path, header, row, width):
     (tmp_path / "t.csv").write_text("\n".join([header, *[row] * 40]))
-    assert len(read_source(tmp_path / "t.csv", Layout(header=True, edition=1)).names) == width
+    known = re.findall(r"\w+", header)[:width]
+    assert read_source(tmp_path / "t.csv", Layout(header=True), known_names=known).names == known
     try:
         table = read_source(tmp_path / "t.csv", Layout(header=True))
     except nv.InputError as error:
@@ -249,7 +247,7 @@ def test_a_named_encoding_is_used_and_a_wrong_one_is_refused(read):
     text = "体重,結果\n1,合格\n2,不合格\n3,合格\n".encode("shift_jis")
     assert "read as shift_jis" in (said := read(text, charset="shift_jis")[1])
     assert "'結果' has 2 classes: '不合格', '合格'" in said
-    assert "give --encoding" in read(text)[1]
+    assert "give --encoding" in read(SAVED["Windows"])[1]
     for name, message in {"utf-8": "cannot be decoded", "klingon": "--encoding takes a name"}.items():
         with pytest.raises(nv.InputError, match=message):
             read(text, charset=name)
@@ -269,18 +267,10 @@ def test_dates_are_points_in_time(read, form):
     dates = [(datetime.date(2020, 1, 5) + datetime.timedelta(int(n))).strftime(form) for n in offsets]
     text = written([["day", "label"], *zip(dates, LABELS, strict=True)])
     np.testing.assert_allclose(read(text)[0].x[:, 0], (offsets - offsets.mean()) / offsets.std(), atol=1e-6)
-    with pytest.raises(nv.InputError, match="no column to learn from"):
-        read(text, edition=1)
-
-
-def test_dates_that_could_have_the_month_first_stay_text(read):
-    (x, _), said = read("day,label\n" + "01/02/2024,a\n03/04/2024,b\n" * 3)
-    assert x.shape == (6, 2)
-    assert "day or the month first" in said
 
 
 def test_a_unit_is_learnt_on_the_given_rows_and_another_is_refused(read):
-    with pytest.raises(nv.InputError, match="row 5, column 'w': '150 lb' is not a number"):
+    with pytest.raises(nv.InputError, match="row 5, column 'w': '150 lb' is not in kg"):
         read("w,label\n70 kg,a\n80 kg,b\n60 kg,a\n150 lb,b\n", rows=3)
 
 
@@ -289,8 +279,8 @@ def test_codes_that_are_mostly_numbers_are_text(read):
     (x, _), said = read(
         written([["ticket", *HEADER], *([code, *row] for code, row in zip(codes, ROWS * 5, strict=True))])
     )
-    assert x.shape == (40, 5)
-    assert "column 'ticket'" in said
+    assert x.shape == (40, 45)
+    assert "Of categories: 'ticket'" in said
 
 
 def test_a_category_named_total_is_no_row_of_totals(read):
@@ -302,3 +292,44 @@ def test_a_quantity_keeps_its_units(read):
     np.testing.assert_array_equal(y, SIZES)
     with pytest.raises(nv.InputError, match="does not hold numbers"):
         read(written(), quantity=True)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [
+        *(("cp1252", word) for word in ("café", "£ off", "°C", "µg", "Größe", "it’s", "São João", "Å")),
+        ("cp1251", "диагноз"),
+        ("shift_jis", "陽性と診断"),
+        ("gb18030", "诊断结果阳性"),
+        ("cp949", "진단 결과"),
+        ("utf-32", "é"),
+    ],
+)
+def test_an_encoding_is_detected(read, encoding, word):
+    assert repr(word) in read(written().replace("sick", word).encode(encoding, "replace"))[1]
+
+
+def test_an_encoding_is_detected_from_a_late_row(tmp_path):
+    (tmp_path / "t.csv").write_bytes(
+        ("a,label\n" + "1,cold\n2,warm\n" * 10_000 + "3,tiède\n").encode("cp1252")
+    )
+    assert support.read(tmp_path / "t.csv").schema.classes == ("cold", "tiède", "warm")
+
+
+@pytest.mark.parametrize("sign", ["₹{}", "R$ {}", "USD {}", "{} CHF", "Rs. {}"])
+def test_a_shared_currency_is_dropped(read, sign):
+    (x, _), _ = read(written([HEADER, *([sign.format(a), *rest] for a, *rest in ROWS)]))
+    np.testing.assert_array_equal(x, read(written())[0].x)
+
+
+def test_a_quotation_between_tabs_and_a_long_note_are_cells(read):
+    text = written(delimiter="\t")
+    assert len(read(text.replace("Oslo", '"Better" was the reply', 1))[0].y) == 8
+    assert len(read(text.replace("Oslo", "word " * 30_000, 1))[0].y) == 8
+
+
+@pytest.mark.parametrize("name", ["t.json", "t.dta", "t.jsonl.gz"])
+def test_another_format_is_refused_by_name(tmp_path, name):
+    (tmp_path / name).write_text(written())
+    with pytest.raises(nv.InputError, match="which is not read"):
+        read_source(tmp_path / name)

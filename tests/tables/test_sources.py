@@ -14,8 +14,10 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.datasets import mnist
-from nonvacuous.tabular.encoding import Reading, encoded, learn_encoding
-from nonvacuous.tabular.sources import read_source
+from nonvacuous.tables.examples import examples_of
+from nonvacuous.tables.inference import learn_schema
+from nonvacuous.tables.reading import Reading
+from nonvacuous.tables.sources import read_source
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 2, 3), dtype=np.uint8)
 LABELS = np.array([2, 0, 1, 1, 0, 2], np.uint8)
@@ -34,7 +36,7 @@ FILES = {
 
 def assert_holds_the_images(path, **options):
     source = read_source(path, **options)
-    x, y = encoded(learn_encoding(source, np.arange(6), Reading()), source, None)
+    (x, y), _ = examples_of(learn_schema(source, np.arange(6), None, Reading()), source)
     np.testing.assert_allclose(x, (IMAGES.reshape(6, -1) - IMAGES.mean()) / IMAGES.std(), rtol=1e-6)
     np.testing.assert_array_equal(y, LABELS)
 

@@ -1,0 +1,141 @@
+"""What can be read in two ways is asked about, with a cell and an option. What cannot is read."""
+
+import re
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nonvacuous.recipes.own_data import Settings, prepare_file
+from nonvacuous.storage.schema import Layout
+from nonvacuous.tables.doubts import Doubt
+from nonvacuous.tables.reading import Reading
+from tests.tables.support import read, standardised
+
+RNG = np.random.default_rng(0)
+ROWS = 60
+FRAME = pd.DataFrame({"rooms": RNG.integers(1, 9, ROWS), "area": RNG.integers(30, 90, ROWS)})
+FRAME["sold"] = RNG.choice(["yes", "no"], ROWS)
+PRICES = 1000 * RNG.integers(100, 900, ROWS)
+DAYS = pd.to_datetime(
+    {"year": RNG.integers(1940, 2000, ROWS), "month": FRAME.rooms, "day": FRAME.area % 12 + 1}
+)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(table, **options):
+        text = table if isinstance(table, str) else table.to_csv(index=False, **options)
+        (tmp_path / "t.csv").write_text(text, encoding="utf-8")
+        return tmp_path / "t.csv"
+
+    return save
+
+
+def with_points(numbers):
+    return [f"{each:,}".replace(",", ".") for each in numbers]
+
+
+@pytest.mark.parametrize("delimiter", [";", ",", "\t"])
+def test_a_quantity_that_could_have_thousands_is_asked_about(saved, delimiter):
+    path = saved(FRAME.assign(price=with_points(PRICES)), sep=delimiter)
+    with pytest.raises(Doubt, match=r"row 2, column 'price': '\d+.000' could .* --decimal"):
+        read(path, quantity=True)
+    np.testing.assert_array_equal(read(path, quantity=True, decimal=",").y, PRICES)
+
+
+def test_thousands_are_not_asked_about_where_the_file_shows_them_or_they_change_nothing(saved):
+    shown = FRAME.assign(area=[f"{each},5" for each in FRAME.area], price=with_points(PRICES))
+    np.testing.assert_array_equal(read(saved(shown, sep=";"), quantity=True).y, PRICES)
+    feature = read(saved(FRAME.assign(rooms=with_points(PRICES)), sep=";")).x[:, 0]
+    np.testing.assert_allclose(feature, standardised(PRICES), atol=1e-6)
+    decimals = PRICES + FRAME.area
+    assert read(saved(FRAME.assign(price=with_points(decimals))), quantity=True).y == pytest.approx(
+        decimals / 1000
+    )
+
+
+@pytest.mark.parametrize(("form", "day_first"), [("%d/%m/%Y", True), ("%m-%d-%Y", False)])
+def test_day_or_month_is_asked_about_unless_one_date_shows_it(saved, form, day_first):
+    path = saved(FRAME.assign(rooms=DAYS.dt.strftime(form)))
+    with pytest.raises(Doubt, match=r"column 'rooms': .* --day-first or --month-first"):
+        read(path)
+    expected = standardised(DAYS.astype("int64"))
+    np.testing.assert_allclose(read(path, day_first=day_first).x[:, 0], expected, atol=1e-6)
+    shown = DAYS.mask(DAYS.index == ROWS - 1, pd.Timestamp("1980-01-31"))
+    assert read(saved(FRAME.assign(rooms=shown.dt.strftime(form))), rows=30).schema.columns[0].form == form
+
+
+def test_a_century_is_asked_about_where_it_could_change_the_order(saved):
+    path = saved(FRAME.assign(rooms=DAYS.dt.strftime("%d.%m.%y")))
+    with pytest.raises(Doubt, match=r"column 'rooms': '\d\d.\d\d.6\d' .* --first-year"):
+        read(path)
+    np.testing.assert_allclose(
+        read(path, first_year=1930).x[:, 0], standardised(DAYS.astype("int64")), atol=1e-6
+    )
+    recent = pd.Timestamp("1995-01-01") + pd.to_timedelta(FRAME.area * 50, "D")
+    found = read(saved(FRAME.assign(rooms=recent.dt.strftime("%d.%m.%y"))))
+    np.testing.assert_allclose(found.x[:, 0], standardised(FRAME.area), atol=1e-6)
+
+
+def test_a_first_row_that_could_be_an_example_is_asked_about(saved):
+    path = saved("\n".join(f"A{n},b{n}@example.org,city{n % 4},{n % 3 == 0}" for n in range(ROWS)))
+    with pytest.raises(Doubt, match=r"row 1: .*'city0', a header or an example"):
+        read(path)
+    assert len(read(path, header=False).y) == ROWS
+
+
+@pytest.mark.parametrize("frame", [FRAME, FRAME.assign(rooms=np.where(FRAME.rooms > 4, "a", "b"), area="c")])
+def test_a_second_header_row_is_asked_about(saved, frame):
+    clean = read(saved(frame)).x
+    path = saved(frame.to_csv(index=False).replace("\n", "\nHow many?,How large?,Was it sold?\n", 1))
+    with pytest.raises(Doubt, match=r"row 2, column 'rooms': 'How many\?' .* --header-rows 2"):
+        read(path)
+    np.testing.assert_array_equal(read(path, header_rows=2).x, clean)
+
+
+SUMS, MEANS = (",".join(map(str, FRAME[["rooms", "area"]].agg(how).round(2))) for how in ("sum", "mean"))
+
+
+@pytest.mark.parametrize(
+    "rows", [[f"{SUMS},"], [f"{MEANS},"], ["4,60,Average"], [f"{SUMS},Total", f"{MEANS},Mean"], [",,Total:"]]
+)
+def test_totals_and_averages_are_asked_about(saved, rows):
+    clean = read(saved(FRAME)).x
+    rows = [row.replace("4,60", f"4,{FRAME.area.mean():.0f}") for row in rows]
+    path = saved(FRAME.to_csv(index=False) + "\n".join(rows))
+    with pytest.raises(Doubt, match=rf"row {ROWS + 2}, .* --skip-last {len(rows)}"):
+        read(path)
+    np.testing.assert_array_equal(read(path, skip_last=len(rows)).x, clean)
+
+
+def test_a_row_like_totals_is_kept_on_the_users_word(saved):
+    assert len(read(saved(FRAME.to_csv(index=False) + f"{SUMS},yes"), skip_last=0).y) == ROWS + 1
+
+
+def test_ordinary_rows_are_not_taken_for_totals(saved):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        x = rng.lognormal(size=(30, 2)).round(seed % 3)
+        assert len(read(saved(pd.DataFrame(x, columns=["a", "b"]).assign(y=np.arange(30) % 2))).y) == 30
+
+
+@pytest.mark.parametrize("sentinel", [-999999, -99, 999, 9999.9])
+def test_a_sentinel_is_asked_about_and_either_answer_is_taken(saved, sentinel):
+    def examples(frame, *missing):
+        return prepare_file(saved(frame), Layout(), Reading(missing=missing), Settings()).examples.x
+
+    coded = FRAME.assign(area=FRAME.area.astype(float).mask(FRAME.index % 9 == 1, sentinel))
+    with pytest.raises(Doubt, match=f"row 3, column 'area': '{sentinel}") as asked:
+        examples(coded)
+    as_missing, as_real = (
+        shlex.split(each)[0] for each in re.findall(r"--missing (\S+)\.", str(asked.value))
+    )
+    np.testing.assert_array_equal(examples(coded, as_missing), examples(coded.replace(sentinel, np.nan)))
+    assert examples(coded, as_real).shape == (ROWS, 2)
+
+
+def test_a_top_value_of_nines_among_its_like_is_a_number(saved):
+    frame = FRAME.assign(area=FRAME.area.mask(FRAME.index < 5, 99))
+    assert not prepare_file(saved(frame), Layout(), Reading(), Settings()).schema.columns[1].flag

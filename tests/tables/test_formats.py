@@ -1,0 +1,240 @@
+"""One table gives the same examples in every format that is read."""
+
+import bz2
+import datetime
+import decimal
+import gzip
+import lzma
+import sys
+import zipfile
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import nonvacuous as nv
+from nonvacuous.recipes.own_data import Settings, prepare
+from nonvacuous.storage.schema import Layout
+from nonvacuous.tables import limits
+from nonvacuous.tables.reading import Reading
+from nonvacuous.tables.sources import read_source
+from nonvacuous.tables.table import table_of_frame
+from tests.tables.support import read, standardised
+
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame(
+    {
+        "size": np.where(RNG.random(60) < 0.2, np.nan, RNG.normal(size=60).round(3)),
+        "count": RNG.integers(9, size=60),
+        "town": RNG.choice(["Zürich", "New York"], 60),
+        "member": RNG.random(60) < 0.5,
+        "seen": pd.Timestamp("2024-01-01") + pd.to_timedelta(RNG.integers(400, size=60), "D"),
+        "stay": pd.to_timedelta(RNG.integers(200_000, size=60), "s"),
+        "label": RNG.integers(2, size=60),
+    }
+)
+CSV = FRAME.to_csv(index=False).encode()
+
+
+def arff(path):
+    kinds = [
+        "numeric",
+        "integer",
+        "{Zürich,'New York'}",
+        "{False,True}",
+        'date "yyyy-MM-dd"',
+        "string",
+        "{0,1}",
+    ]
+    header = "".join(f"@attribute {name} {kind}\n" for name, kind in zip(FRAME, kinds, strict=True))
+    quoted = FRAME.assign(stay=[f"'{each}'" for each in FRAME.stay]).replace("New York", "'New York'")
+    rows = quoted.to_csv(index=False, header=False, na_rep="?", lineterminator=",\n")
+    path.write_text(f"% made up\n@relation t\n{header}@data\n{rows}", encoding="utf-8")
+
+
+def workbook(frame):
+    """With an index, and margins above and to the left."""
+    book = openpyxl.Workbook()
+    cells = frame.astype(object).where(frame.notna(), None)
+    for row in [[], [], [None, None, *frame], *([None, *row] for row in cells.itertuples())]:
+        book.active.append(row)
+    return book
+
+
+def zipped(path):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("t.csv", CSV)
+
+
+WRITERS = {
+    "t.csv.gz": lambda path: path.write_bytes(gzip.compress(CSV)),
+    "t.csv.bz2": lambda path: path.write_bytes(bz2.compress(CSV)),
+    "t.csv.xz": lambda path: path.write_bytes(lzma.compress(CSV)),
+    "t.zip": zipped,
+    "t.parquet": lambda path: (
+        FRAME.set_axis(RNG.permutation(60)).astype({"town": "category"}).to_parquet(path)
+    ),
+    "float32.parquet": lambda path: FRAME.astype({"size": np.float32}).to_parquet(path),
+    "t.xlsx": lambda path: workbook(FRAME).save(path),
+    "t.arff": arff,
+}
+
+
+def examples_of(source):
+    return prepare(source, Reading(), Settings()).examples.fingerprint()
+
+
+@pytest.fixture
+def clean(tmp_path):
+    (tmp_path / "clean.csv").write_bytes(CSV)
+    return examples_of(read_source(tmp_path / "clean.csv"))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_format_gives_the_same_examples_and_a_damaged_file_is_named(tmp_path, clean, name):
+    WRITERS[name](path := tmp_path / name)
+    assert examples_of(read_source(path)) == clean
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(nv.InputError, match=name):
+        read_source(path)
+
+
+def test_a_frame_gives_the_same_examples(clean):
+    assert examples_of(table_of_frame(FRAME, "X")) == clean
+    assert examples_of(table_of_frame(FRAME.convert_dtypes(), "X")) == clean
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_limits_hold_in_each_format(tmp_path, monkeypatch, name):
+    WRITERS[name](tmp_path / name)
+    monkeypatch.setattr(limits, "MAX_ROWS", 30)
+    with pytest.raises(nv.InputError, match="the limit is 30"):
+        read_source(tmp_path / name)
+
+
+def test_a_sheet_is_named(tmp_path, clean):
+    book = workbook(FRAME)
+    book.active.title = "all"
+    book.create_sheet("few", 0).append(["a", "b"])
+    book["few"].append([1, 2])
+    book.save(path := tmp_path / "t.xlsx")
+    assert "--sheet names another" in read_source(path).notices[0]
+    assert examples_of(read_source(path, Layout(sheet="all"))) == clean
+    with pytest.raises(nv.InputError, match="no sheet 'none'"):
+        read_source(path, Layout(sheet="none"))
+
+
+def test_a_missing_reader_names_its_extra(tmp_path, monkeypatch):
+    WRITERS["t.xlsx"](tmp_path / "t.xlsx")
+    monkeypatch.setitem(sys.modules, "python_calamine", None)
+    with pytest.raises(nv.InputError, match=r"nonvacuous\[tables\]"):
+        read_source(tmp_path / "t.xlsx")
+
+
+def test_a_hidden_sheet_and_a_chart_are_passed_over(tmp_path, clean):
+    book = workbook(FRAME)
+    book.create_sheet("draft", 0).append(["a", "b"])
+    book["draft"].sheet_state = "hidden"
+    book.create_chartsheet("chart", 0).add_chart(openpyxl.chart.BarChart())
+    book.save(tmp_path / "t.xlsx")
+    assert examples_of(read_source(tmp_path / "t.xlsx")) == clean
+
+
+def test_a_merged_range_fills_its_cells_and_errors_are_missing(tmp_path):
+    frame = FRAME.assign(town=FRAME.town[:15].repeat(4).to_numpy(), lookup="#REF!")
+    book = workbook(frame.assign(size=frame["size"].astype(object).fillna("#DIV/0!")))
+    book.active["A1"] = "A title across the table"
+    for cells in ["A1:J1", *(f"E{row}:E{row + 3}" for row in range(4, 64, 4))]:
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "t.xlsx")
+    found = read(tmp_path / "t.xlsx")
+    np.testing.assert_array_equal(found.x, read(table_of_frame(frame, "X")).x)
+    assert "only blanks or errors: column 'lookup'" in found.said
+
+
+def test_a_typed_number_beside_text_is_never_asked_about(tmp_path):
+    prices = [1.234, "n/a", 987, 2.345, 7, 5.001] * 10
+    workbook(pd.DataFrame({"price": prices, "label": FRAME.label})).save(tmp_path / "t.xlsx")
+    assert read(tmp_path / "t.xlsx").schema.columns[0].centre == pytest.approx(1002.58 / 5)
+
+
+def test_an_index_and_a_folders_name_stand_first(tmp_path):
+    frame = FRAME.rename(columns={"label": "outcome"})
+    frame.set_index("town").to_parquet(tmp_path / "t.parquet")
+    frame.to_parquet(tmp_path / "parts", partition_cols=["town"], index=False)
+    (tmp_path / "parts/_SUCCESS").touch()
+    for name in ("t.parquet", "parts"):
+        x, _, schema, _ = read(tmp_path / name)
+        assert (len(x), schema.label, schema.columns[0].values) == (60, "outcome", ("new york", "zürich"))
+
+
+def test_declared_types_are_kept(tmp_path):
+    wards, amounts = np.arange(60) % 3 + 1, RNG.integers(10**5, size=60)
+    columns = {
+        "category": pa.array(wards).dictionary_encode(),
+        "code": [f"0{ward}" for ward in wards],
+        "digits": list(map(str, amounts)),
+        "money": [decimal.Decimal(int(each)) / 100 for each in amounts],
+        "clock": [datetime.time(*divmod(int(each) % 1440, 60)) for each in amounts],
+        "day": pa.array(amounts.astype(np.int32) // 10, pa.date32()),
+        "photo": [b"\xff\xd8"] * 60,
+        "vector": [[1.0, 2.0]] * 60,
+        "label": FRAME.label,
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    with pytest.raises(nv.InputError, match="lists or records in column 'vector'"):
+        read(tmp_path / "t.parquet")
+    x, _, schema, _ = read(tmp_path / "t.parquet", ignore=("vector",))
+    types = [each["type"] for each in schema.describe()["columns"]]
+    assert types == ["category", "category", "number", "number", "duration", "time"]
+    assert schema.left_out["photo"] == "it holds bytes"
+    expected = map(standardised, (amounts, amounts, amounts % 1440, amounts // 10))
+    np.testing.assert_allclose(x[:, 6:], np.column_stack(list(expected)), atol=1e-6)
+
+
+def test_arff_keeps_quoted_names_and_nominal_digits(tmp_path):
+    head = "@RELATION 'a b'\n@ATTRIBUTE\t'ward\\'s no'{1,2,3}\n@attribute \"a, b\" real [0,9]\n"
+    rows = "".join(f"{n % 3 + 1},{n % 7},{n % 2}\n" for n in range(30))
+    (tmp_path / "t.arff").write_text(f"{head}@attribute y {{0,1}}\n@data\n{rows}{{1 4}}\n")
+    x, y, schema, _ = read(tmp_path / "t.arff")
+    assert [each.name for each in schema.columns] == ["ward's no", "a, b"]
+    assert (x[-1, :3].tolist(), y[-1]) == ([1, 0, 0], 0)
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "ns"])
+def test_the_resolution_of_times_and_durations_does_not_matter(clean, unit):
+    frame = FRAME.astype({"seen": f"datetime64[{unit}]", "stay": f"timedelta64[{unit}]"})
+    zoned = frame.seen.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")
+    assert examples_of(table_of_frame(frame.assign(seen=zoned), "X")) == clean
+
+
+def test_a_small_file_that_unpacks_hugely_is_refused(tmp_path):
+    zeros = pa.repeat(pa.scalar(0, pa.int8()), 3_000_000)
+    pq.write_table(pa.table(dict.fromkeys("abcdefgh", zeros)), tmp_path / "t.parquet", compression="zstd")
+    (tmp_path / "t.csv.bz2").write_bytes(
+        bz2.compress(b"0," * 500 + b"0\n") + bz2.compress(b"0" * 10**6 + b"\n") * 200
+    )
+    for name in ("t.parquet", "t.csv.bz2"):
+        with pytest.raises(nv.InputError, match=r"unpack to .* but the limit is"):
+            read_source(tmp_path / name)
+
+
+def test_a_long_text_that_recurs_in_parquet_is_held_once(tmp_path):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(200_000, np.int32), ["x" * 100_000])
+    pq.write_table(pa.table({"note": texts}), tmp_path / "t.parquet", store_schema=False)
+    assert read_source(tmp_path / "t.parquet").columns[0].cells.memory_usage(deep=True) < 10**6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits the reader's memory.")
+def test_a_stray_far_cell_is_passed_over_or_refused_within_the_limit(tmp_path, clean):
+    book = workbook(FRAME)
+    book.active["Z50000"] = " "
+    book.save(tmp_path / "t.xlsx")
+    assert examples_of(read_source(tmp_path / "t.xlsx")) == clean
+    book.active["XFD1048576"] = " "
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(nv.InputError, match=r"the limit of .* stray cell"):
+        read_source(tmp_path / "t.xlsx")
