@@ -70,7 +70,7 @@ def test_each_part_imports_only_those_above_it():
 
 @pytest.mark.parametrize(
     ("part", "unknown"),
-    [("families", "tracing"), ("risks", "families"), ("training", "certificates"), ("tabular", "models")],
+    [("families", "tracing"), ("risks", "families"), ("training", "certificates"), ("tables", "models")],
 )
 def test_what_a_part_knows_nothing_of(part, unknown):
     own = [names for module, names in GRAPH.items() if module.startswith(f"nonvacuous.{part}")]
@@ -97,7 +97,7 @@ def test_verify_loads_neither_training_nor_a_reader_of_tables():
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout
     assert "nonvacuous.storage.verify" in loaded
-    assert not re.search(r"nonvacuous\.(training|tabular|datasets|recipes)|pooch", loaded)
+    assert not re.search(r"nonvacuous\.(training|tables|datasets|recipes)|pooch|pandas", loaded)
 
 
 def test_the_scripts_import_public_names_alone():

@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy.stats import beta
 from sklearn.utils.estimator_checks import check_estimator
@@ -28,13 +29,41 @@ def test_the_certificate_is_about_predict(tmp_path):
     assert "before they were given to this estimator" in made.assumptions[-1]
     np.testing.assert_array_equal(model.classes_[model.predict_proba(X).argmax(axis=1)], model.predict(X))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
+    with pytest.raises(nv.InputError, match=r"'size' is far outside .* allow_drift=True"):
+        model.predict(X[1:2].assign(size=1000))
     with pytest.warns(DriftWarning, match="'size'"):
-        model.predict(X.assign(size=X["size"] * 1000))
+        model.set_params(allow_drift=True).predict(X.assign(size=X["size"] * 1000))
     model.run_.save(tmp_path / "run")
     assert nv.load(tmp_path / "run").encoding.classes == ("Yes", "yes")
     X.assign(label=Y).to_csv(tmp_path / "t.csv", index=False)
     assert nv.verify(tmp_path / "run", data=tmp_path / "t.csv")
     assert len(model.predict(pd.DataFrame({"size": [-1.234], "town": ["1,2"]}))) == 1
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pa.table])
+def test_a_frame_of_any_library_keeps_its_types_and_its_columns_order(convert):
+    frame = X.assign(ward=pd.Categorical(np.arange(400) % 3))
+    model = CertifiedClassifier(hidden=(), independent=True).fit(convert(frame), Y)
+    assert model.run_.encoding.columns[2].values == ("0", "1", "2")
+    np.testing.assert_array_equal(model.predict(frame), model.predict(pa.table(frame)))
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(pa.table(frame[["ward", "town", "size"]]))
+
+
+def test_columns_that_are_named_by_numbers_keep_their_order():
+    frame = X.set_axis([0, 1], axis=1)
+    with pytest.raises(nv.InputError, match=r"columns \[1, 0\]"):
+        CertifiedClassifier(hidden=()).fit(frame, Y).predict(frame[[1, 0]])
+
+
+def test_a_doubt_gives_the_way_out_for_a_frame():
+    coded = X.fillna({"size": -999})
+    with pytest.raises(nv.InputError, match=r"column 'size'.*missing=\[-999\]"):
+        CertifiedClassifier(hidden=()).fit(coded, Y)
+    found = CertifiedClassifier(hidden=(), missing=[-999]).fit(coded, Y)
+    assert found.certificate_.bound == CertifiedClassifier(hidden=()).fit(X, Y).certificate_.bound
+    with pytest.raises(nv.InputError, match="lists or records in column 'size'"):
+        CertifiedClassifier().fit(X.assign(size=list(np.eye(400))), Y)
 
 
 def test_a_balanced_error_is_refused_if_the_priors_rows_lack_a_class():

@@ -42,7 +42,7 @@ class Page(html.parser.HTMLParser):
 
 
 def test_a_table_is_certified_at_a_fixed_beta_reported_and_used(command, tmp_path):
-    FRAME.assign(row=RNG.permutation(400)).to_csv("t.csv", index=False)
+    FRAME.assign(day=np.datetime64("2024-01-01") + RNG.integers(900, size=400)).to_csv("t.csv", index=False)
     status, printed, said = command("certify", "t.csv", *LINEAR)
     made = nv.load("run").certificate
     assert (status, made.inequality, made.selection_cost) == (0, "catoni", 0)
@@ -62,7 +62,7 @@ def test_a_table_is_certified_at_a_fixed_beta_reported_and_used(command, tmp_pat
     assert command("report", "run", "--out", "run/certificate.json", "--overwrite")[0] == 2
 
     assert "never replaced" in command("predict", "run", "t.csv", "--out", "./t.csv", "--overwrite")[2]
-    FRAME.assign(row=5, b=FRAME.b * 100).to_csv("new.csv", index=False)
+    FRAME.assign(day="2025-01-01", b=FRAME.b * 100).to_csv("new.csv", index=False)
     status, printed, said = command("predict", "run", "new.csv")
     assert (status, printed, "Column 'b' seems to have another unit" in said) == (2, "", True)
     assert len(command("predict", "run", "new.csv", "--allow-drift")[1].splitlines()) == 401

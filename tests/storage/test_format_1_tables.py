@@ -32,7 +32,7 @@ def test_the_same_command_keeps_a_finished_run_by_the_rules_that_made_it(command
     options += [each for name in ("prior", "steps", "trials") for each in (f"--{name}", recipe[name])]
     status, _, said = command("certify", TABLES / "mixed.csv", *options)
     assert (status, (folder / "certificate.json").read_bytes()) == (0, before)
-    assert "Its settings are older" in said
+    assert "so it is kept" in said
     assert command("certify", TABLES / "mixed.csv", *options, "--risk", "balanced-error")[0] == 2
 
 

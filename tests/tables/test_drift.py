@@ -3,12 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-from nonvacuous.tables.encoding import Reading
-from nonvacuous.tables.formats import table_of_frame
 
 from nonvacuous.recipes.own_data import Settings, prepare
 from nonvacuous.tables.drift import drifts, measured_on
+from nonvacuous.tables.examples import column_values
 from nonvacuous.tables.labels import groups_of
+from nonvacuous.tables.reading import Reading
+from nonvacuous.tables.table import table_of_frame
 
 RNG = np.random.default_rng(0)
 WHO = np.arange(100).repeat(6)
@@ -30,15 +31,21 @@ def test_groups_are_joined_only_as_programs_respell_them():
     assert groups_of(table_of_frame(frame, "t"), "who").tolist() == [0, 0, 1, 2, 3, 3]
 
 
-def test_the_encoding_is_learnt_on_the_priors_groups_and_lacks_their_column():
+def test_the_schema_is_learnt_on_the_priors_groups_and_lacks_their_column():
     made = prepare(table_of_frame(LOOSE.assign(who=WHO), "t"), Reading(group="who"), Settings())
     assert (len(made.prior_rows), len(set(WHO[made.prior_rows]))) == (300, 50)
-    assert [each.name for each in made.encoding.columns] == list(LOOSE)[:-1]
-    assert made.encoding.columns[0].centre == pytest.approx(LOOSE.x0[made.prior_rows].mean())
+    assert [each.name for each in made.schema.columns] == list(LOOSE)[:-1]
+    assert made.schema.columns[0].centre == pytest.approx(LOOSE.x0[made.prior_rows].mean())
 
 
 CERTIFIED = CLEAN.assign(share=RNG.random(600).round(2), label=CLEAN.label.map({0: "no", 1: "yes"}))
-ENCODING = prepare(table_of_frame(CERTIFIED, "t"), Reading(), Settings()).encoding
+PREPARED = prepare(table_of_frame(CERTIFIED, "t"), Reading(), Settings())
+
+
+def drifts_in(frame):
+    later = table_of_frame(frame, "t")
+    found = drifts(PREPARED.schema, PREPARED.notes, later, column_values(PREPARED.schema, later))
+    return {each.column: each.plainly for each in reversed(found)}
 
 
 @pytest.mark.parametrize(
@@ -56,18 +63,19 @@ ENCODING = prepare(table_of_frame(CERTIFIED, "t"), Reading(), Settings()).encodi
     ],
 )
 def test_a_changed_column_is_told_from_lesser_drift(changes, found):
-    later = table_of_frame(CERTIFIED.assign(**changes), "t")
-    assert {each.column: each.plainly for each in drifts(ENCODING, later, None)} == found
+    assert drifts_in(CERTIFIED.assign(**changes)) == found
 
 
-def test_one_odd_row_is_only_reported():
-    later = table_of_frame(CERTIFIED[:1].assign(age=np.nan, x0=50, town="Rome"), "t")
-    assert [each.plainly for each in drifts(ENCODING, later, None)] == [False] * 3
+def test_one_row_stops_only_if_a_value_is_far_out():
+    assert drifts_in(CERTIFIED[:1].assign(age=np.nan, x0=17, town="Rome")) == dict.fromkeys(
+        ["age", "x0", "town"], False
+    )
+    assert drifts_in(CERTIFIED[:1].assign(age=0.04, x0=100)) == {"age": True, "x0": True}
 
 
 def test_later_labels_are_matched_or_named():
     later = table_of_frame(CERTIFIED[:3].assign(label=["yes.", "No", "maybe"]), "t")
-    matched, unknown, wrong = measured_on(ENCODING, later, None, np.array([1, 0, 0]))
+    matched, unknown, wrong = measured_on(PREPARED.schema, later, np.array([1, 0, 0]))
     assert "'yes.' (1)" in matched
     assert "'maybe' (1)" in unknown
     assert wrong.startswith("Wrong on 1 of these 3")
