@@ -100,7 +100,7 @@ def migrated_settings(settings: Json, examples_hash: Callable[[], str | None]) -
     if settings.get("recipe") == "own data" and "tune" not in settings:
         # Its hash of the data covered the schema too, in a form that is no longer written.
         data = examples_hash()
-        migrated = {"risk": "error", "holdout": False} | settings | {"data": data}
+        migrated: Json = {"risk": "error", "holdout": False} | settings | {"data": data}
         # Format 1 made no choices on the prior's rows.
         migrated["tune"] = migrated.pop("edition", 1) > 1
         return migrated if data else {}

@@ -115,7 +115,7 @@ def _second_header(table: Table) -> Column | None:
         first, *rest = column.sample()
         if _share_of_numbers(rest) > NEARLY_ALL:
             above_numbers[column] = not holds_number(first)
-        elif column.declared != "lists" and 0 < 10 * len(set(rest)) <= len(rest):
+        elif 0 < 10 * len(set(rest)) <= len(rest):
             above_categories[column] = first not in rest
     if 2 * sum(above_numbers.values()) > len(above_numbers):
         return next(column for column, is_unlike in above_numbers.items() if is_unlike)

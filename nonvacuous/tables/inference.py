@@ -40,7 +40,8 @@ _IDENTIFIES = "its name says that it identifies someone"
 Reason = str
 """Why a column is left out."""
 
-_Measured = TypeVar("_Measured", Numbers, Times, Durations)
+_Measured = TypeVar("_Measured", bound=Measured)
+_TYPED: dict[str, type[Measured]] = {"M": Times, "m": Durations}
 
 
 def learn_schema(source: Source, rows: Rows, groups: Groups, reading: Reading) -> Schema:
@@ -71,12 +72,12 @@ def learn_schema(source: Source, rows: Rows, groups: Groups, reading: Reading) -
     )
 
 
-def type_of(column: Column) -> Field | None:
+def type_of(column: Column) -> Measured | None:
     """What a column's cells are, with any unit but no statistics; or None for categories."""
     if column.declared in ("category", "bytes", "lists") or column.kind == "b":
         return None
     if column.kind in "iufMm":
-        return {"M": Times, "m": Durations}.get(column.kind, Numbers)(column.name)
+        return _TYPED.get(column.kind, Numbers)(column.name)
     sample = column.sample()
     texts = list(map(cells.text_of, sample))
 
@@ -112,7 +113,7 @@ class _Learner:
             return "it holds bytes"
         known = column.taken(self.rows)
         kind = None if as_text else type_of(known)
-        if kind is None or isinstance(kind, Categories):
+        if kind is None:
             return self._categories(known)
         if isinstance(kind, Numbers) and column.declared == "text":
             # Digits that are declared as text are codes, unless they recur too rarely to be learnt so.

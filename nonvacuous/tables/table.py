@@ -37,6 +37,7 @@ class Column:
             has the type `object`, since each of its cells has a type of its own.
         lines: For each row, its line in the file.
         declared: What the file says that it holds, where that is not a number, a time or a duration.
+            Bytes and lists are not read, so their cells are empty.
     """
 
     path: Path
@@ -149,10 +150,11 @@ def table_of_frame(frame: pd.DataFrame, name: str) -> Table:
     """Take a pandas DataFrame as a table. Its rows are counted from 0, and its index is no column."""
     limits.check_table(name, *frame.shape)
     lines = np.arange(len(frame))
-    columns = (
-        Column(Path(name), str(title).strip(), cells, lines, _declared(cells))
-        for title, cells in frame.items()
-    )
+    columns = []
+    for title, cells in frame.items():
+        declared = _declared(cells)
+        readable = pd.Series(np.nan, cells.index) if declared in ("bytes", "lists") else cells
+        columns.append(Column(Path(name), str(title).strip(), readable, lines, declared))
     return Table(Path(name), tuple(columns), Layout(header=True))
 
 

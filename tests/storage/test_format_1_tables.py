@@ -25,15 +25,17 @@ def test_each_run_still_predicts_its_table(command, name):
     assert "of these 40 rows" in said
 
 
-def test_the_same_command_keeps_a_finished_run_by_the_rules_that_made_it(command, tmp_path):
-    folder = shutil.copytree(TABLES / "mixed", tmp_path / "run")
+@pytest.mark.parametrize(("name", "status", "words"), [("cp1252", 0, "is kept"), ("mixed", 2, "--overwrite")])
+def test_the_same_command_keeps_a_run_and_says_so_if_its_file_reads_otherwise(
+    command, tmp_path, name, status, words
+):
+    folder = shutil.copytree(TABLES / name, tmp_path / "run")
     recipe, before = nv.load(folder).notes["recipe"], (folder / "certificate.json").read_bytes()
     options = ["--hidden", ",".join(map(str, recipe["hidden"])), "--prior-share", 0.5, "--out", folder]
     options += [each for name in ("prior", "steps", "trials") for each in (f"--{name}", recipe[name])]
-    status, _, said = command("certify", TABLES / "mixed.csv", *options)
-    assert (status, (folder / "certificate.json").read_bytes()) == (0, before)
-    assert "so it is kept" in said
-    assert command("certify", TABLES / "mixed.csv", *options, "--risk", "balanced-error")[0] == 2
+    ended, _, said = command("certify", TABLES / f"{name}.csv", *options)
+    assert (ended, words in said, (folder / "certificate.json").read_bytes()) == (status, True, before)
+    assert command("certify", TABLES / f"{name}.csv", *options, "--risk", "balanced-error")[0] == 2
 
 
 def test_an_interrupted_run_finishes_where_that_release_would_have(command, tmp_path):
