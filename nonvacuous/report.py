@@ -13,7 +13,7 @@ from nonvacuous.class_names import with_labels
 from nonvacuous.core.errors import DamagedRunError, printable
 from nonvacuous.core.files import Folder
 from nonvacuous.storage.folder import Outline, read_outline, stored_encoding
-from nonvacuous.storage.schema import Categories, Numbers, Schema
+from nonvacuous.storage.schema import Categories, Field, Numbers, Schema, Times
 from nonvacuous.storage.verify import arithmetic_checks
 
 _MOST_ROWS = 200
@@ -122,13 +122,16 @@ def _classes(stated: Certificate, encoding: Schema | None) -> list[tuple[str, st
     ]
 
 
-def _treatment(column: Numbers | Categories) -> str:
+def _treatment(column: Field) -> str:
     if isinstance(column, Categories):
         return (
             f"Categories: {', '.join(map(repr, column.values[:8]))}{' and more' * (len(column.values) > 8)}"
         )
-    unit, gaps = f" in {column.unit}" * bool(column.unit), "; missing values are flagged" * column.flag
-    return f"Dates{gaps}" if column.date else f"Numbers{unit}, {column.centre:.4g} ± {column.scale:.3g}{gaps}"
+    gaps = "; missing values are flagged" if column.flag else ""
+    if isinstance(column, Times):
+        return f"Dates{gaps}"
+    unit = column.unit if isinstance(column, Numbers) else "seconds"
+    return f"Numbers{f' in {unit}' if unit else ''}, {column.centre:.4g} ± {column.scale:.3g}{gaps}"
 
 
 def _command(folder: Folder, outline: Outline, encoding: Schema | None) -> str:
