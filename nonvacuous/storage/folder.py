@@ -97,7 +97,9 @@ class Run:
         """The stochastic network, or what the ordinary networks were drawn from."""
         if (posterior := posterior_of(self.subject)) is None:
             raise InputError(f"A run of the kind {self.certificate.kind} has no posterior. Use its params.")
-        return replace(posterior, columns=self.certificate.columns)
+        # One that was trained on an array has only its certificate's names for the columns.
+        columns = self.certificate.columns
+        return posterior if posterior.columns == columns else replace(posterior, columns=columns)
 
     @property
     def networks(self) -> tuple[Params, ...]:
