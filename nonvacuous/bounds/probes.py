@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scipy.special import betainccinv
 
@@ -27,7 +27,7 @@ Bounds = Mapping[Probe, float]
 
 # Each step in the nats is matched by one in −ln δ.
 _STEP = 20.0
-_VALUES = {
+_VALUES: dict[str, tuple[Any, ...]] = {
     "error": (0.0, 0.05, 0.3),
     "nats": (0.0, _STEP, 600.0),
     "n": (20, 1000, 1_000_000),

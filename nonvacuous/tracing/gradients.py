@@ -22,8 +22,8 @@ def check_constants_are_frozen(network: Network, prior: Prior) -> None:
         names = branches(prior.mean, constants)
         raise InputError(
             f"The model reads {abridged(names, 4)} only under stop_gradient, but the prior would add noise "
-            f"to it. Give frozen={names} to Prior.at_init or Prior.declared; for Prior.learn, pass that prior "
-            "as start=."
+            f"to it. Give frozen={names} to Prior.at_init or Prior.declared; for Prior.learn, pass that "
+            "prior as start=."
         )
 
 
