@@ -213,9 +213,9 @@ FAULTS = (
         "Cached features taken for those of other weights",
         (
             Edit(
-                "pretrained/cache.py",
-                "[identity.digest, fingerprint(jax.tree.leaves(params))]",
-                "[identity.digest]",
+                "pretrained/encoder.py",
+                "checksum([weights, msgspec",
+                "checksum([msgspec",
             ),
         ),
         ("pretrained/test_encoders.py::test_features_resume_and_are_reused_only_for_the_same_computation",),

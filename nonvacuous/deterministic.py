@@ -37,6 +37,7 @@ from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.trees import Params
 from nonvacuous.families.posterior import Posterior
 from nonvacuous.families.prior import Prior
+from nonvacuous.families.provenance import check_same_encoder
 from nonvacuous.models.registry import rebuild
 from nonvacuous.risks.independence import signs_for
 from nonvacuous.risks.registry import checked_risk
@@ -263,8 +264,11 @@ def disagreement(
         raise InputError(f"The surrogate cannot be built on. {theirs.guarantee}")
     mean, frozen = checked_variables(params, ())
     columns = theirs.columns or column_names((unlabelled, None))
+    # Both networks read the surrogate's features.
+    pretrained = run.prior.pretrained
+    check_same_encoder(pretrained, unlabelled, data)
     x = checked_unlabelled(unlabelled, theirs)
-    prior = Prior.sealed(mean, None, None, "declared", candidates, frozen)
+    prior = Prior.sealed(mean, None, None, "declared", candidates, frozen, pretrained=pretrained)
     x = _in_a_shape_for(model, prior, x, shaped_as(x, theirs.example))
     theirs_model = _model_of(run, model, surrogate_model)
     if count := overlap_beyond_chance(row_hashes(x), _rows_seen_by(run, theirs_model, data)):

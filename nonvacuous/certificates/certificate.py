@@ -161,6 +161,7 @@ class Certificate(Figures):
             among the `warnings`.
         void: Whether it was stored although its rows were seen to be dependent. It then guarantees nothing.
         columns: If the features were a frame, its path in their pytree and the names of its columns.
+        sketch: For a pretrained encoder's features, a few sums by which `verify` knows them despite rounding.
         parts: The `kind`, `inequality` and `risk` themselves. Unlike the fields, they are not stored.
         row_hashes: Those of the examples, by which `disagreement` knows fresh inputs. They are never stored
             or pickled, so a loaded certificate has None.

@@ -31,6 +31,7 @@ from nonvacuous.core.trees import Params
 from nonvacuous.core.units import Unit, checked_groups, unit_count, unit_of
 from nonvacuous.families.posterior import Posterior, checked_posterior
 from nonvacuous.families.prior import Prior, check_prior
+from nonvacuous.families.provenance import check_same_encoder
 from nonvacuous.risks.independence import checked_independence
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
@@ -175,6 +176,7 @@ def certify_as(
     """
     parts = _parts(kind, inequality, checked_risk(risk), unit_of(groups))
     check_prior(prior)
+    check_same_encoder(prior.pretrained, model, data)
     check_progress(progress)
     params, columns = prior.mean, column_names(data)
     if weights is not None and not kind.takes_weights:
@@ -234,6 +236,7 @@ def certify_as(
         warnings=tuple(sign.seen for sign in signs),
         independent=independent,
         columns=columns,
+        sketch=sample.sketch() if prior.pretrained else None,
         row_hashes=hashed_rows,
         constants=constants,
         hashes={"data": data_hash, **hashes_of(subject)},

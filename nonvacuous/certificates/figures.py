@@ -98,6 +98,7 @@ class Figures:
     independent: bool = field(default=False, repr=False)
     void: bool = field(default=False, repr=False)
     columns: ColumnNames = field(default=(), repr=False)
+    sketch: tuple[float, ...] | None = field(default=None, repr=False, compare=False)
 
     @property
     def bounded(self) -> Risk:

@@ -1,6 +1,6 @@
 """The independent units, examples or groups, and their random split between a learnt prior and its bound."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -110,6 +110,10 @@ class Split:
         """What was split, as a plural."""
         return _PLURALS[self.unit]
 
+    def carried_to(self, examples: Examples, groups: Groups) -> Self:
+        """The same split, of a copy of its examples that has another hash, as rounding gives it."""
+        return replace(self, data=np.frombuffer(bytes.fromhex(_hash(examples, groups)), np.uint8))
+
     def rows(self, examples: Examples, groups: Groups = None) -> tuple[Rows, Rows]:
         """The prior's rows and the bound's, if these are the examples and the groups that were split."""
         if self.unit != unit_of(groups):
@@ -125,10 +129,6 @@ class Split:
                 f"all the {self.total:,} that Prior.learn was given, unchanged and in the same order, or "
                 f"the prior's {self.parts} cannot be told from the bound's."
             )
-        return self.unchecked_rows(groups)
-
-    def unchecked_rows(self, groups: Groups) -> tuple[Rows, Rows]:
-        """The prior's rows and the bound's, for any data of the size that was split."""
         return _parts(np.asarray(self.seed).tobytes(), self.total, self.size, groups)
 
 

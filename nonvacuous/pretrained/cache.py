@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -14,39 +13,31 @@ from numpy.typing import NDArray
 from nonvacuous.core.files import Folder, write_whole
 from nonvacuous.core.hashing import checksum, fingerprint
 from nonvacuous.core.progress import Progress, Update
-from nonvacuous.core.trees import Params
-from nonvacuous.tracing.programs import Identity
 
 _BATCH, _CHUNK = 10, 500
 
 
 def mapped(
-    apply: Callable[[Params, Any], Any],
-    params: Params,
+    encode: Callable[[NDArray[Any]], Any],
+    computation: str,
     x: NDArray[Any],
     cache: Folder | None,
     progress: Progress,
 ) -> NDArray[np.float32]:
-    """`apply(params, x)`, for a function that treats each row alone."""
-
-    def exact(params: Params, x: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return apply(params, x)
+    """`encode(x)`, for a function that treats each row alone. `computation` tells it from any other."""
 
     def computed(rows: NDArray[Any]) -> NDArray[np.float32]:
         # Every batch has one shape, so that one program gives each row its features.
         padded = np.resize(rows, (-(-len(rows) // _BATCH), _BATCH, *rows.shape[1:]))
-        return np.concatenate([np.asarray(compiled(params, batch)) for batch in padded])[: len(rows)]
+        return np.concatenate([np.asarray(encode(batch)) for batch in padded])[: len(rows)]
 
-    compiled, parts = jax.jit(exact), []
-    identity = Identity.at(exact, params, jax.ShapeDtypeStruct((_BATCH, *x.shape[1:]), x.dtype))
-    computation = [identity.digest, fingerprint(jax.tree.leaves(params))]
+    parts = []
     for start in range(0, len(x), _CHUNK):
         rows = x[start : start + _CHUNK]
-        if cache is None or identity.opaque:
+        if cache is None:
             parts.append(computed(rows))
         else:
-            name = checksum([*computation, fingerprint([rows])])
+            name = checksum([computation, fingerprint([rows])])
             parts.append(_kept(Path(cache), name, functools.partial(computed, rows)))
         progress(Update("Features", start + len(rows), len(x), {}))
     return np.concatenate(parts)

@@ -4,9 +4,9 @@ import hashlib
 import importlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -18,16 +18,32 @@ from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, check_count, first_line
 from nonvacuous.core.files import Folder
+from nonvacuous.core.hashing import checksum, fingerprint
 from nonvacuous.core.progress import Progress, check_progress, silent
 from nonvacuous.core.randomness import typed_key
 from nonvacuous.core.trees import Params
-from nonvacuous.families.provenance import Candidates, Pretraining
+from nonvacuous.families.provenance import Candidates, Crop, Preparation, Pretraining
 from nonvacuous.pretrained.cache import mapped
+from nonvacuous.pretrained.declared import DECLARING_FILES, TOKENIZER, declared_preparation
 from nonvacuous.pretrained.transformers import Adapted, Bert, Config, Dinov2, converted
 from nonvacuous.priors import Prior
 
-_CONFIG, _WEIGHTS, _TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+_CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_DEFAULT_SIZE = 224
 _LARGEST_SIZE = 1024
+
+
+class Encoded(np.ndarray[Any, np.dtype[np.float32]]):
+    """Features that know their `pretraining`. Selected rows do too; what is computed from them does not."""
+
+    pretraining: Pretraining | None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.pretraining = getattr(source, "pretraining", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +51,7 @@ class Encoder:
     """A pretrained DINOv2 or BERT, in Flax. Get one from `load`.
 
     Attributes:
-        pretraining: The checkpoint's name and hash. Give it to a prior as `pretrained=`.
+        pretraining: The checkpoint's name, hash and preparation. Give it to a prior as `pretrained=`.
         config: Its sizes.
         params: Its weights. Give them as `backbone=` to save a run with adapters without them.
         folder: Where its files are.
@@ -47,30 +63,65 @@ class Encoder:
     folder: Path = field(repr=False)
 
     def features(
-        self, x: Any, *, size: int = 224, cache: Folder | None = None, progress: Progress = silent
-    ) -> NDArray[np.float32]:
-        """Encode each example alone, as a vector of length 1: an image's class token, or a text's mean token.
+        self, x: Any, *, size: int | None = None, cache: Folder | None = None, progress: Progress = silent
+    ) -> Encoded:
+        """Encode each example alone, as a vector of length 1: an image's class token, or a text's pooling.
 
         Args:
             x: For DINOv2, RGB images of shape (rows, height, width, 3), with pixels from 0 to 1. For BERT,
                 what `tokens` gives.
-            size: Images are resized to so many pixels a side: a multiple of the patch's 14.
+            size: Resize each whole image to so many pixels a side: a multiple of the patch's 14. By default
+                images are resized and cropped as the checkpoint declares, or else resized to 224.
             cache: A folder that keeps the features as they are made, so that a second call resumes. They are
-                reused only for the same examples, weights and traced program.
+                reused only for the same examples, weights, preparation and size.
             progress: Called as the examples are encoded.
 
         Returns:
-            The features, with one row for each example.
+            The features, with one row for each example. Give their `pretraining` to a prior as `pretrained=`.
         """
         check_progress(progress)
-        text = self.config.model_type == "bert"
-        x = self._checked_tokens(x) if text else self._checked_images(x, size)
-        module = Bert(self.config) if text else Dinov2(self.config, size)
-        found = mapped(lambda params, x: module.apply({"params": params}, x), self.params, x, cache, progress)
-        return np.asarray(found / np.linalg.norm(found, axis=1, keepdims=True), np.float32)
+        preparation = self.pretraining.preparation
+        module: nn.Module
+        if self.config.model_type == "bert":
+            x = self._checked_tokens(x)
+            size = x.shape[1]
+            module = Bert(self.config, preparation)
+        else:
+            if size is None:
+                size = preparation.crop.side if preparation.crop else _DEFAULT_SIZE
+            else:
+                preparation = replace(preparation, crop=None)
+            x = self._checked_images(x, size)
+            module = Dinov2(self.config, preparation, size)
+        found = self._encoded(module, preparation, int(size), x, cache, progress)
+        features = np.asarray(found / np.linalg.norm(found, axis=1, keepdims=True), np.float32).view(Encoded)
+        features.pretraining = replace(self.pretraining, preparation=preparation, size=int(size))
+        return features
+
+    def _encoded(
+        self,
+        module: nn.Module,
+        preparation: Preparation,
+        size: int,
+        x: NDArray[Any],
+        cache: Folder | None,
+        progress: Progress,
+    ) -> NDArray[np.float32]:
+        compiled = jax.jit(module.apply)
+
+        def encode(batch: NDArray[Any]) -> Any:
+            if preparation.crop and isinstance(module, Dinov2):
+                batch = np.stack([_cropped(image, preparation.crop) for image in batch])
+            with jax.default_matmul_precision("highest"):
+                return compiled({"params": self.params}, batch)
+
+        # JAX's version and the processor are left out, so that a kept cache gives `verify` the same bits.
+        weights = fingerprint(jax.tree.leaves(self.params))
+        computation = checksum([weights, msgspec.to_builtins(self.config), asdict(preparation), size])
+        return mapped(encode, computation, x, cache, progress)
 
     def tokens(self, texts: Sequence[str], *, length: int = 64) -> NDArray[np.int32]:
-        """Cut each text into the checkpoint's own tokens.
+        """Cut each text, after any prefix, into the checkpoint's own tokens.
 
         Args:
             texts: One for each example.
@@ -85,19 +136,22 @@ class Encoder:
             raise InputError("texts must be a list of strings, one for each example, with none missing.")
         library = _optional("tokenizers")
         try:
-            tokenizer = library.Tokenizer.from_file(str(self.folder / _TOKENIZER))
+            tokenizer = library.Tokenizer.from_file(str(self.folder / TOKENIZER))
         except Exception as error:
-            raise InputError(f"Cannot read {self.folder / _TOKENIZER}: {first_line(error)}.") from error
+            raise InputError(f"Cannot read {self.folder / TOKENIZER}: {first_line(error)}.") from error
+        preparation = self.pretraining.preparation
         tokenizer.enable_truncation(length)
-        tokenizer.enable_padding(length=length, pad_id=self.config.pad_token_id)
-        return np.array([each.ids for each in tokenizer.encode_batch(list(texts))], np.int32).reshape(
-            -1, length
-        )
+        tokenizer.enable_padding(length=length, pad_id=self.config.padding(preparation))
+        prepared = [preparation.prefix + each for each in texts]
+        if preparation.lower_case:
+            prepared = [each.lower() for each in prepared]
+        rows = [each.ids for each in tokenizer.encode_batch(prepared)]
+        return np.array(rows, np.int32).reshape(-1, length)
 
     def adapted(
         self, key: jax.Array, *, outputs: int = 1, rank: int = 2, layers: int = 1, candidates: Candidates = 1
     ) -> tuple[nn.Module, Prior]:
-        """Put low-rank adapters (Hu et al. 2022) in a text encoder, and a dense layer over its mean token.
+        """Put low-rank adapters (Hu et al. 2022) in a text encoder, and a dense layer over its pooling.
 
         Args:
             key: Initialises the adapters and the dense layer.
@@ -113,7 +167,7 @@ class Encoder:
         check_count("outputs", outputs)
         check_count("rank", rank, most=self.config.hidden_size)
         check_count("layers", layers, most=self.config.num_hidden_layers)
-        model = Adapted(self.config, int(outputs), int(rank), int(layers))
+        model = Adapted(self.config, self.pretraining, int(outputs), int(rank), int(layers))
 
         def fresh(key: jax.Array) -> Params:
             params = model.init(key, jnp.ones((1, 1), jnp.int32))["params"]
@@ -138,7 +192,7 @@ class Encoder:
         if (
             tokens.min() < 0
             or tokens.max() >= config.vocab_size
-            or (tokens[:, 0] == config.pad_token_id).any()
+            or (tokens[:, 0] == config.padding(self.pretraining.preparation)).any()
         ):
             raise InputError(
                 f"These are not {self.pretraining.name}'s tokens. Make them with encoder.tokens."
@@ -160,45 +214,68 @@ class Encoder:
         return np.asarray(images, np.float32)
 
 
-def load(checkpoint: Folder) -> Encoder:
+def _cropped(image: NDArray[Any], crop: Crop) -> NDArray[np.float32]:
+    """Resize and crop an image as Hugging Face's image processors do, which work on bytes."""
+    picture = _optional("PIL.Image").fromarray(np.round(255 * image).astype(np.uint8))
+    shorter = min(picture.size)
+    sides = [crop.resized * side // shorter if crop.keeps_aspect else crop.resized for side in picture.size]
+    resized = np.asarray(picture.resize(sides, crop.resample))
+    left, top = ((side - crop.side) // 2 for side in sides)
+    return np.asarray(resized[top : top + crop.side, left : left + crop.side] / 255, np.float32)
+
+
+def load(checkpoint: Folder, *, preparation: Preparation | None = None) -> Encoder:
     """Load a pretrained DINOv2 or BERT. No code is ever imported from it, and a task's head is left out.
 
     Args:
         checkpoint: A name on the Hugging Face Hub, such as "facebook/dinov2-small"; or a folder with
             `config.json`, `model.safetensors` and, for text, `tokenizer.json`.
+        preparation: How to read an example. By default as the checkpoint's own files declare. For a stored
+            run, give `run.prior.pretrained.preparation`.
 
     Returns:
         The encoder.
 
     >>> load("intfloat/e5-small-v2").features  # doctest: +SKIP
     """
+    if not isinstance(preparation, Preparation | None):
+        raise InputError(f"preparation must be a nonvacuous.pretrained.Preparation, not {preparation!r}.")
     local = isinstance(checkpoint, os.PathLike) or Path(checkpoint).exists()
-    folder = Path(checkpoint) if local else _fetched(str(checkpoint), _CONFIG).parent
+    folder = Path(checkpoint) if local else _fetched(str(checkpoint), DECLARING_FILES)
     try:
         config = msgspec.json.decode((folder / _CONFIG).read_text("utf-8-sig"), type=Config)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         raise InputError(
             f"{checkpoint} is not a DINOv2 or a BERT that can be run: {first_line(error)}."
         ) from error
-    for file in () if local else [_WEIGHTS, *[_TOKENIZER] * (config.model_type == "bert")]:
-        _fetched(str(checkpoint), file, revision=folder.name)
+    preparation = preparation or declared_preparation(folder, config)
+    if not local:
+        _fetched(str(checkpoint), [_WEIGHTS], revision=folder.name)
     try:
-        contents = (folder / _WEIGHTS).read_bytes()
-        params = converted(config, safetensors.numpy.load(contents))
+        with (folder / _WEIGHTS).open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        params = converted(config, safetensors.numpy.load_file(folder / _WEIGHTS))
     except Exception as error:
         raise InputError(f"Cannot read the weights of {checkpoint}: {first_line(error)}.") from error
     name = folder.resolve().name if local else str(checkpoint)
-    return Encoder(Pretraining(name, hashlib.sha256(contents).hexdigest()), config, params, folder)
+    return Encoder(Pretraining(name, sha256, preparation), config, params, folder)
 
 
-def _fetched(name: str, file: str, revision: str | None = None) -> Path:
+def _fetched(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+    """The folder in the Hub's cache that has those of a checkpoint's files which match the patterns."""
     hub = _optional("huggingface_hub")
+
+    class Silent(_optional("tqdm").tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
     try:
-        return Path(cast(str, hub.hf_hub_download(name, file, revision=revision)))
+        return Path(
+            hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Silent)
+        )
     except Exception as error:
         raise InputError(
-            f"{name} is no folder, and its {file} cannot be fetched from the Hugging Face Hub: "
-            f"{first_line(error)}"
+            f"{name} is no folder, and cannot be fetched from the Hugging Face Hub: {first_line(error)}"
         ) from error
 
 

@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.trees import Params
+from nonvacuous.families.provenance import Preparation, Pretraining
 
 Adapters = Mapping[str, Callable[[jax.Array], jax.Array]]
 """What is added to a layer's "query" and "value", as functions of its input."""
 Weights = Mapping[str, NDArray[Any]]
 
-# DINOv2 was trained on pixels that were standardised by ImageNet's figures.
-_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 # An adapter's output is scaled down, so that a prior's first variance, 1, hardly disturbs the encoder.
 _GAIN = 0.01
 # Ours, and then the names in BERT's and in DINOv2's checkpoints.
@@ -59,6 +58,9 @@ class Config(msgspec.Struct, frozen=True):
     @property
     def inner_size(self) -> int:
         return self.intermediate_size if self.model_type == "bert" else self.mlp_ratio * self.hidden_size
+
+    def padding(self, preparation: Preparation) -> int:
+        return self.pad_token_id if preparation.padding is None else preparation.padding
 
     def norm(self, name: str) -> nn.LayerNorm:
         return nn.LayerNorm(self.layer_norm_eps, use_fast_variance=False, name=name)
@@ -104,13 +106,15 @@ class _Layer(nn.Module):
 
 
 class Bert(nn.Module):
-    """Maps padded tokens to the mean of their last hidden states (Devlin et al. 2019)."""
+    """Maps padded tokens to their pooled last hidden states (Devlin et al. 2019)."""
 
     config: Config
+    preparation: Preparation
 
     @nn.compact
     def __call__(self, tokens: jax.Array, adapters: Mapping[int, Adapters] | None = None) -> jax.Array:
-        config, present = self.config, tokens != self.config.pad_token_id
+        config = self.config
+        present = tokens != config.padding(self.preparation)
         positions = self.param(
             "positions", nn.initializers.zeros, (config.max_position_embeddings, config.hidden_size)
         )
@@ -118,6 +122,10 @@ class Bert(nn.Module):
         x = config.norm("norm")(words + positions[: tokens.shape[1]])
         for depth in range(config.num_hidden_layers):
             x = _Layer(config, name=f"layer_{depth}")(x, present, (adapters or {}).get(depth, {}))
+        if self.preparation.pooling == "cls":
+            return jnp.asarray(x[:, 0])
+        if self.preparation.pooling == "max":
+            return jnp.max(x, axis=1, where=present[:, :, None], initial=-jnp.inf)
         return jnp.sum(x * present[:, :, None], axis=1) / present.sum(axis=1, keepdims=True)
 
 
@@ -125,14 +133,16 @@ class Dinov2(nn.Module):
     """Maps RGB images, resized to `size` pixels a side, to their class token (Oquab et al. 2024)."""
 
     config: Config
-    size: int = 224
+    preparation: Preparation
+    size: int
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
         config, rows, width = self.config, len(images), self.config.hidden_size
         patch, stored = config.patch_size, config.image_size // config.patch_size
         side, zeros = self.size // patch, nn.initializers.zeros
-        pixels = (jax.image.resize(images, (rows, self.size, self.size, 3), "cubic") - _MEAN) / _DEVIATION
+        mean, std = np.array([self.preparation.mean, self.preparation.std], np.float32)
+        pixels = (jax.image.resize(images, (rows, self.size, self.size, 3), "cubic") - mean) / std
         patches = pixels.reshape(rows, side, patch, side, patch, 3).swapaxes(2, 3).reshape(rows, side**2, -1)
         stretch = _bicubic(stored, side)
         grid = self.param("positions", zeros, (stored, stored, width))
@@ -169,6 +179,7 @@ class Adapted(nn.Module):
     """BERT with adapters on the query and value of its last `layers`, and a dense layer over its output."""
 
     config: Config
+    pretraining: Pretraining
     outputs: int
     rank: int
     layers: int
@@ -180,7 +191,8 @@ class Adapted(nn.Module):
             depth: {name: _LowRank(self.rank, name=f"{name}_{depth}") for name in ("query", "value")}
             for depth in depths
         }
-        return nn.Dense(self.outputs, name="head")(Bert(self.config, name="backbone")(tokens, adapters))
+        backbone = Bert(self.config, self.pretraining.preparation, name="backbone")
+        return nn.Dense(self.outputs, name="head")(backbone(tokens, adapters))
 
 
 def converted(config: Config, stored: Weights) -> Params:
@@ -197,9 +209,9 @@ def converted(config: Config, stored: Weights) -> Params:
         raise InputError(f"it lacks the weights {error}") from error
     params = unflatten_dict({name: jnp.asarray(each) for name, each in flat.items()}, sep="/")
     module, example = (
-        (Bert(config), jnp.ones((1, 1), int))
+        (Bert(config, Preparation()), jnp.ones((1, 1), int))
         if config.model_type == "bert"
-        else (Dinov2(config, config.patch_size), jnp.ones((1, 1, 1, 3)))
+        else (Dinov2(config, Preparation(), config.patch_size), jnp.ones((1, 1, 1, 3)))
     )
     wanted = jax.eval_shape(module.init, jax.random.key(0), example)["params"]
     if jax.tree.map(jnp.shape, params) != jax.tree.map(lambda leaf: leaf.shape, wanted):

@@ -65,7 +65,7 @@ def pack_prior(prior: Prior) -> tuple[Json, Arrays]:
         "split": None if prior.split is None else prior.split.describe(),
         "frozen": list(prior.frozen),
         **({"member": prior.member.describe()} if prior.member else {}),
-        **({"pretrained": vars(prior.pretrained)} if prior.pretrained else {}),
+        **({"pretrained": dataclasses.asdict(prior.pretrained)} if prior.pretrained else {}),
         **prior.family.describe(),
         "leaves": names,
         "tree": _plain_tree(prior.mean, names),

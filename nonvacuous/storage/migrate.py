@@ -51,7 +51,7 @@ def migrated_record(record: Json) -> Json:
 
 
 def _migrated_figures(figures: Json) -> Json:
-    migrated: Json = _OPTIONAL_IN_FORMAT_2 | figures | {"independent": False, "columns": []}
+    migrated: Json = _OPTIONAL_IN_FORMAT_2 | figures | {"independent": False, "columns": [], "sketch": None}
     migrated["void"] = any(map(_VOID.search, figures["warnings"]))
     if migrated["surrogate"] is not None:
         migrated["surrogate"] = _migrated_figures(migrated["surrogate"])

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,11 +27,12 @@ from nonvacuous.core.errors import InputError
 from nonvacuous.core.examples import Data, checked_data
 from nonvacuous.core.features import described, example_of, in_words
 from nonvacuous.core.frames import data_in_order
+from nonvacuous.core.hashing import sketches_agree
 from nonvacuous.core.progress import Progress
 from nonvacuous.core.trees import Params
-from nonvacuous.core.units import Groups, Split, checked_groups, unit_count, unit_of
+from nonvacuous.core.units import Groups, Split, checked_groups, unit_of
 from nonvacuous.families.prior import Prior
-from nonvacuous.families.provenance import Member
+from nonvacuous.families.provenance import Member, check_same_encoder
 from nonvacuous.models.registry import rebuild
 from nonvacuous.risks.independence import signs_for
 from nonvacuous.risks.zero_one import ERROR
@@ -47,13 +48,13 @@ from nonvacuous.storage.folder import (
 )
 from nonvacuous.storage.initialisation import check_initialisation
 from nonvacuous.tracing.adapters import Model, module_of
-from nonvacuous.tracing.network import trace_checked
+from nonvacuous.tracing.network import Network, trace_checked
 
 OF_SURROGATE = "Surrogate's "
 INDEPENDENCE = "Independence"
-_ENCODED_ELSEWHERE = (
-    "these features give the stated error, but have another hash, as they do if the encoder ran on another "
-    "processor or JAX. To verify in full, pass the features that were certified, such as those in its cache"
+_ROUNDED = (
+    "these features have another hash than those certified, as when another processor or version of JAX "
+    "rounds them; for a full verdict, take them from the cache that was certified"
 )
 
 DataFinder = functools.partial[tuple[Data | None, Groups]]
@@ -140,6 +141,7 @@ def verify_run(
 ) -> Verification:
     """Make every check that the folder, the model and the data allow. See `nonvacuous.verify`."""
     stated, prior = outline.summary.certificate, outline.prior
+    check_same_encoder(prior.pretrained, model, data)
     implied = stated.parts.assumptions(prior, CLOSED_OVER in stated.assumptions, stated.independent)
     figures = [*arithmetic_checks(stated, prior, outline.grid_index, implied)]
     assumptions = tuple(dict.fromkeys([*implied, *stated.assumptions]))
@@ -289,26 +291,61 @@ def _error(
     if network.holds_arrays and CLOSED_OVER not in stated.assumptions:
         yield Check("Assumptions", False, "the model holds arrays outside KL, of which it says nothing")
     sample = Sample(examples, np.arange(len(examples.y)), risk, checked_groups(groups, len(examples.y)))
-    data_hash = examples.fingerprint(sample.groups)
-    try:
-        sample = sample._replace(rows=run.prior.bound_rows(examples, sample.groups))
-        same = (data_hash, unit_of(groups), sample.n) == (stated.hashes["data"], unit, stated.n)
-    except InputError:
-        same = False
-    # Each host has fresh draws of its own, so it verifies alone.
-    on = Evaluation(network, sample, stated.setting, run.prior, posterior_of(subject))
-    on = on._replace(key=key, devices=jax.local_devices(), progress=progress)
-    if not same and _may_be_encoded_elsewhere(run, on):
-        yield Check("Data", None, _ENCODED_ELSEWHERE)
-        return
+    is_exact = examples.fingerprint(sample.groups) == stated.hashes["data"]
     these = f"these {len(examples.y):,} examples{' and their groups' * (groups is not None)}"
-    yield Check("Data", same, f"{these} are {'' if same else 'not '}those certified")
-    if not same:
+    other_data = Check("Data", False, f"{these} are not those certified")
+    certified = _with_bound_rows(run, sample, is_exact)
+    if certified is None:
+        yield other_data
         return
+    checks = list(_measured_again(run, redrawn, network, certified, key, progress))
+    if is_exact:
+        yield Check("Data", True, f"{these} are those certified")
+    elif stated.sketch is None and any(check.passed is False for check in checks):
+        # Without a sketch, only the measurements tell other examples from rounded ones.
+        yield other_data
+        return
+    else:
+        yield Check("Data", None, _ROUNDED)
+    yield from checks
+
+
+def _with_bound_rows(run: Run, sample: Sample, is_exact: bool) -> Sample | None:
+    """The sample of the bound's rows, unless these examples are seen not to be those certified."""
+    stated = run.certificate
+    prior = run.prior
+    if not is_exact and not _may_be_rounded(stated, prior, sample):
+        return None
+    if not is_exact and prior.split is not None:
+        prior = replace(prior, split=prior.split.carried_to(sample.examples, sample.groups))
+    try:
+        sample = sample._replace(rows=prior.bound_rows(sample.examples, sample.groups))
+    except InputError:
+        return None
+    return sample if (unit_of(sample.groups), sample.n) == (stated.unit, stated.n) else None
+
+
+def _may_be_rounded(stated: Certificate, prior: Prior, sample: Sample) -> bool:
+    """Whether these may be the certified features of a pretrained encoder, as another processor gives."""
+    if prior.pretrained is None or (sketch := sample.sketch()) is None:
+        return False
+    return stated.sketch is None or sketches_agree(stated.sketch, sketch)
+
+
+def _measured_again(
+    run: Run, redrawn: Subject | None, network: Network, sample: Sample, key: jax.Array, progress: Progress
+) -> Iterator[Check]:
+    stated = run.certificate
+    subject = run.subject
+    kind, _, risk, _ = stated.parts
+    examples = sample.examples
     if not (stated.independent or stated.void):
         yield from (Check(INDEPENDENCE, None, sign.seen) for sign in signs_for(examples, sample.groups, risk))
     if described(example := example_of(examples.x)) != stated.example:
         yield Check("Example", False, f"it is {in_words(example)}, which is not what it states")
+    # Each host has fresh draws of its own, so it verifies alone.
+    on = Evaluation(network, sample, stated.setting, run.prior, posterior_of(subject))
+    on = on._replace(key=key, devices=jax.local_devices(), progress=progress)
     yield from _comparisons(stated, on) if kind.labelled else ()
     yield from _checks_from("check_error", kind.check_error(stated, subject, on))
     # An honest run's rounding may have tipped some examples, so more errors here prove nothing false.
@@ -319,25 +356,6 @@ def _error(
     elif redrawn is not None:
         for check in _checks_from("check_error", kind.check_error(stated, redrawn, on)):
             yield Check("Error from the redrawn prior", check.passed or None, check.detail)
-
-
-def _may_be_encoded_elsewhere(run: Run, on: Evaluation) -> bool:
-    """Whether features with another hash could be the encoder's, as another processor rounds them."""
-    stated = run.certificate
-    split = run.prior.split
-    sample = on.sample
-    if run.prior.pretrained is None or "float" not in stated.example.get("dtype", ""):
-        return False
-    if unit_of(sample.groups) != stated.unit:
-        return False
-    if split is not None:
-        if unit_count(sample.groups, np.arange(len(sample.examples.y))) != split.total:
-            return False
-        sample = sample._replace(rows=split.unchecked_rows(sample.groups)[1])
-    if sample.n != stated.n:
-        return False
-    checks = stated.parts.kind.check_error(stated, run.subject, on._replace(sample=sample))
-    return all(check.passed for check in _checks_from("check_error", checks))
 
 
 def _comparisons(stated: Certificate, on: Evaluation) -> Iterator[Check]:

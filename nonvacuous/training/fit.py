@@ -21,6 +21,7 @@ from nonvacuous.core.trees import Params
 from nonvacuous.core.units import checked_groups
 from nonvacuous.families.posterior import Posterior
 from nonvacuous.families.prior import Prior, check_prior
+from nonvacuous.families.provenance import check_same_encoder
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.tracing.adapters import Model, plain
@@ -108,6 +109,7 @@ def fit(
     True
     """
     check_prior(prior)
+    check_same_encoder(prior.pretrained, model, data)
     whole, given = trace_on(model, prior.mean, data, prior.frozen, risk=risk)
     numbered = checked_groups(groups, len(given.y))
     if epochs is None and steps is None:
