@@ -18,6 +18,7 @@ from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
 from nonvacuous.families.posterior import Posterior, checked_posterior
 from nonvacuous.families.prior import Prior
+from nonvacuous.families.provenance import check_same_encoder
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
@@ -49,7 +50,8 @@ def predict(
 ) -> Any:
     """Predict with the stochastic network: fresh weights for each example, as the certificate assumes.
 
-    It runs under `jax.jit` and `jax.export` too. There it takes the batch whole, and does not check it.
+    It runs under `jax.jit` and `jax.export` too. There it takes the batch whole, and cannot refuse a row that
+    is not finite: its class is −1, and its value NaN.
 
     Args:
         model: The model that was certified.
@@ -86,7 +88,7 @@ def predict(
         return _frequencies(sampler, posterior, x, jax.random.fold_in(noise, place), frequencies)
 
     _, most = chunk_shape(sampler, posterior, 1, jax.default_backend())
-    answers = answer(x, 0) if compiled else _in_chunks(answer, x, most)
+    answers = _withheld(answer(x, 0), x) if compiled else _in_chunks(answer, x, most)
     return answers if frequencies is None else Uncertified(answers)
 
 
@@ -127,7 +129,16 @@ def plain_predictions(model: Model, prior: Prior, networks: Sequence[Params], x:
             return risk.predictions(next(logits))
         return jnp.asarray(functools.reduce(jnp.add, map(_votes, logits)).argmax(axis=1), jnp.int32)
 
-    return answer(x, 0) if compiled else _in_chunks(answer, x, rows_at_once(network, jax.default_backend()))
+    if compiled:
+        return _withheld(answer(x, 0), x)
+    return _in_chunks(answer, x, rows_at_once(network, jax.default_backend()))
+
+
+def _withheld(answers: jax.Array, x: Batch) -> jax.Array:
+    """Put −1 or NaN for the answer to a row that is not finite, as compiled code cannot raise an error."""
+    by_leaf = [jnp.isfinite(leaf).all(axis=range(1, leaf.ndim)) for leaf in jax.tree.leaves(x)]
+    is_finite = jnp.expand_dims(functools.reduce(jnp.logical_and, by_leaf), range(1, answers.ndim))
+    return jnp.where(is_finite, answers, jnp.nan if jnp.issubdtype(answers.dtype, jnp.floating) else -1)
 
 
 def _holds_tracers(tree: Any) -> bool:
@@ -143,6 +154,8 @@ def _traced(
     model: Model, prior: Prior, params: Params, x: Any, risk: Risk, compiled: bool
 ) -> tuple[Network, Features]:
     """Trace the model on these features. Without labels, only it can tell a pytree from a list of rows."""
+    # A list or tuple may hold the features of several encoders, of which the prior names one.
+    check_same_encoder(prior.pretrained, model, None if isinstance(x, list | tuple) else x)
 
     def attempt(rows: int | None) -> tuple[Network, Features]:
         inputs = x if _holds_tracers(x) else checked_inputs(x, rows)

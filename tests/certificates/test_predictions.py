@@ -34,6 +34,18 @@ def test_predict_gives_the_same_under_jit(run, data):
         np.testing.assert_allclose(compiled, plain, rtol=1e-4, atol=1e-5)
 
 
+def test_under_jit_a_row_that_is_not_finite_gets_no_answer(run, data):
+    x = np.array(data[0][:4])
+    x[1, 0], x[2, 3] = np.nan, np.inf
+    ordinary = deterministic.holdout(SMALL, run.prior, data)
+    classes = jax.jit(lambda x: nv.predict(SMALL, run.posterior, x, key=KEY))
+    for predict in (classes, jax.jit(lambda x: deterministic.predict(SMALL, ordinary, x))):
+        first, _, _, last = predict(data[0][:4]).tolist()
+        assert predict(x).tolist() == [first, -1, -1, last]
+    shares = jax.jit(lambda x: nv.predict(SMALL, run.posterior, x, key=KEY, frequencies=2).frequencies)(x)
+    assert np.isnan(shares).all(axis=1).tolist() == [False, True, True, False]
+
+
 def test_a_list_of_rows_is_still_one_array(run, data):
     for rows in (data[0][:6], data[0][:2]):
         np.testing.assert_array_equal(
