@@ -18,7 +18,7 @@ def report(
 ) -> None:
     """Write a run's guarantee, warnings and figures as one self-contained page, for a reviewer."""
     out = folder / "report.html" if out is None else out
-    common.check_output(out, overwrite, common.run_files(folder))
+    common.check_output(out, overwrite, [*common.run_files(folder), *common.run_files(folder / "surrogate")])
 
     from nonvacuous.report import report_page
 

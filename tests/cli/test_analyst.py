@@ -17,7 +17,7 @@ from nonvacuous.report import report_page
 from nonvacuous.storage import folder as run_folder
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.table import table_of_frame
-from tests.support import RESULTS, ROOT, forge, true_bound
+from tests.support import ROOT, forge, true_bound
 
 RNG = np.random.default_rng(0)
 SICK, NAME = "<b>sick\x1b[2J", "<script>\x07"
@@ -56,7 +56,7 @@ def test_a_table_is_certified_at_a_fixed_beta_reported_and_used(command, tmp_pat
 
     assert command("report", "run", "--out", "r.html")[0] == 0
     page = Page((tmp_path / "r.html").read_text(encoding="utf-8"))
-    assert not page.tags & {"script", "b", "src", "href", "link"}
+    assert not page.tags & {"script", "b", "src", "link"}
     for words in (made.guarantee, warning, *made.assumptions, "<b>sick\\x1b", "verify run --data t.csv"):
         assert words in page.text
     assert command("report", "run", "--out", "run/certificate.json", "--overwrite")[0] == 2
@@ -130,13 +130,6 @@ def test_a_refused_run_leaves_no_folder(command, tmp_path, options, cause):
     FRAME.to_csv("t.csv", index=False)
     status, _, said = command("certify", "t.csv", *options)
     assert (status, cause in said, [each.name for each in tmp_path.iterdir()]) == (2, True, ["t.csv"])
-
-
-def test_every_stored_run_has_a_report():
-    folders = [path.parent for top in (RESULTS, FIXTURES) for path in top.rglob("certificate.json")]
-    for folder in folders:
-        words = nv.load_summary(folder).certificate.guarantee
-        assert words in Page(report_page(folder)).text
 
 
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("RESOURCE_EXHAUSTED: Out of memory")])

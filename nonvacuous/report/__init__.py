@@ -1,0 +1,115 @@
+"""A run as one HTML page, for a reviewer who is no specialist. It has no scripts, and loads nothing."""
+
+import importlib.resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from nonvacuous.bounds.rounding import confidence_percent
+from nonvacuous.certificates.certificate import CLOSED_OVER, Certificate
+from nonvacuous.class_names import with_labels
+from nonvacuous.core.errors import DamagedRunError, printable
+from nonvacuous.core.files import Folder, reading
+from nonvacuous.report import wording
+from nonvacuous.report.breakdown import breakdown
+from nonvacuous.report.command import verify_command
+from nonvacuous.report.data_file import DataFile, data_file_of
+from nonvacuous.storage.folder import Outline, absent_files, read_outline, stored_encoding
+from nonvacuous.storage.verify import arithmetic_checks
+
+
+def report_page(folder: Folder, **own: Any) -> str:
+    """Write a run's guarantee, warnings, assumptions and figures as a page of HTML, in plain words.
+
+    It reads the JSON files alone, and refuses a run whose figures do not give its bound. It is no
+    verification: the page names the command that makes one.
+
+    Args:
+        folder: Any run folder.
+        **own: Your own `kind` or `inequality`, if the run has one.
+
+    Returns:
+        The page.
+
+    >>> "errs on at most" in report_page("my-run")
+    True
+    """
+    path = Path(folder)
+    outline = read_outline(path, **own)
+    stated = outline.summary.certificate
+    schema = stored_encoding(path)
+    with reading(path):
+        data_file = data_file_of(schema, outline.summary.notes)
+
+    implied = stated.parts.assumptions(outline.prior, CLOSED_OVER in stated.assumptions, stated.independent)
+    unchecked = _check_arithmetic(path, outline, implied)
+    assumptions = list(dict.fromkeys([*implied, *stated.assumptions]))
+    guarantee = with_labels(stated.guarantee, schema)
+    figures = _figures(stated)
+    technical_text = [guarantee, *assumptions, *stated.warnings, *figures, *figures.values()]
+
+    return _template().render(
+        name=path.resolve().name,
+        stated=stated,
+        data_file=data_file,
+        measure=wording.measure(stated.parts.risk, data_file),
+        breakdown=breakdown(stated),
+        confidence=confidence_percent(stated.delta),
+        joint_confidence=confidence_percent(min(2 * stated.delta, 1)),
+        target=wording.target(stated, data_file),
+        inputs=wording.inputs(stated, data_file),
+        predictor=wording.predictor(stated.parts.kind),
+        unchecked=unchecked,
+        classes=_classes(stated, data_file),
+        assumptions=assumptions,
+        command=verify_command(path, outline, data_file.name, is_encoded=schema is not None),
+        absent_files=absent_files(path, outline),
+        guarantee=guarantee,
+        figures=figures,
+        glossary=wording.glossary(" ".join(technical_text)),
+    )
+
+
+def _template() -> jinja2.Template:
+    """The page's template. It escapes every value for HTML, and spells out control codes."""
+    text = importlib.resources.files(__name__).joinpath("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=lambda value: printable(str(value)),
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return environment.from_string(text)
+
+
+def _check_arithmetic(folder: Path, outline: Outline, assumptions: tuple[str, ...]) -> list[str]:
+    """Refuse a run whose figures disagree. Returns why any check could not be made."""
+    stated = outline.summary.certificate
+    checks = list(arithmetic_checks(stated, outline.prior, outline.grid_index, assumptions))
+    inner = outline.surrogate
+    if inner is not None:
+        checks += arithmetic_checks(inner.summary.certificate, inner.prior, inner.grid_index, ())
+    for check in checks:
+        if check.passed is False:
+            raise DamagedRunError(f"{folder} does not hold a true certificate. {check.name}: {check.detail}.")
+    return [check.detail for check in checks if check.passed is None]
+
+
+def _figures(stated: Certificate) -> dict[str, str]:
+    """The rows of the printed certificate, and its inequality."""
+    at_beta = f", at beta = {stated.beta:g}" if stated.beta else ""
+    return {
+        f"{stated.unit.title()}s": f"{stated.n:,}",
+        **stated.parts.kind.summary(stated),
+        "Inequality": stated.inequality + at_beta,
+    }
+
+
+def _classes(stated: Certificate, data_file: DataFile) -> list[tuple[str, str, str]]:
+    """Each class's name, size and measured error."""
+    names = dict(enumerate(data_file.classes))
+    return [
+        (names.get(label, str(label)), f"{n:,}", f"{errors / trials:.2%}" if trials else "–")
+        for label, n, errors, trials in stated.count.classes
+    ]
