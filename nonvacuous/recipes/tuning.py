@@ -121,7 +121,7 @@ def _sampled(groups: Groups, rows: int, most: int) -> Rows:
     return np.flatnonzero(places[units] < max(len(places) * most / rows, 10 * FEWEST_EXAMPLES))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _losses(model: MLP, risk: Risk, scale: float, params: Any, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
     """Each row's smooth loss, by which few rows tell networks apart better, and its certified loss."""
     outputs = jnp.asarray(model.apply(params, x))

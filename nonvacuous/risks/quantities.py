@@ -109,7 +109,7 @@ class _CappedError(Risk):
 
     def fitting_losses(self, logits: jax.Array, targets: jax.Array, scale: float) -> jax.Array:
         """Huber's loss, which turns linear soon for the absolute error, and by the cap for the squared."""
-        knee = min(2, self.reach / scale) * (0.1 if self.power == 1 else 1)
+        knee = jnp.minimum(2, self.reach / scale) * (0.1 if self.power == 1 else 1)
         return jnp.asarray(optax.huber_loss((logits[:, 0] - targets) / scale, delta=knee) / knee)
 
     def phrase(self, bound: str, unit: Unit) -> str:

@@ -154,6 +154,7 @@ def fit(
         given=None if network is whole else (whole, given),
         weights=training_weights(risk, given.y, numbered),
         stand_in=lambda state: objective._projected(state, examples.x, batches.steps * batches.size),
+        untraced={} if method.beta is None else {"beta": method.beta},
     )
     params, state, history = minimise(job, params, state, progress, checkpoint)
     return replace(objective.posterior(params, state), columns=column_names(data)), history

@@ -88,8 +88,8 @@ def learn(
 class _Scaling(NamedTuple):
     """A target's centre and scale. Training applies them to the outputs; the `last` layer absorbs them."""
 
-    centre: float
-    scale: float
+    centre: Any
+    scale: Any
     last: Slot | None
 
     def applied(self, outputs: jax.Array) -> jax.Array:
@@ -175,6 +175,9 @@ def _train(
     start, examples = task.start, task.examples
     loss, (free, frozen) = _loss(task, augment), separated(start, jax.tree.leaves(start.mean))
 
+    # As constants, these statistics of the data would be compiled in, and the code would serve no other data.
+    statistics_of_target = np.array([task.scaling.centre, task.scaling.scale], np.float32)
+
     def trained(rows: Rows, decay: float, progress: Progress, folder: Folder | None) -> Params:
         batches, pull = Batches.plan(len(rows), batch_size, None, steps), np.float32(decay / len(rows))
         rule = cosine_adam(steps, _RATE) if optimizer is None else optimizer
@@ -184,8 +187,9 @@ def _train(
             "Prior", None, Score, rule, examples, batches, key, Devices.of(devices), start, settings, rows
         )
         job, state = job._replace(convolves=task.convolves, weights=task.weights(rows)), (frozen, np.int32(0))
-        identity = Identity.at(loss, free, pull, free, state, job.take(rows[: batches.size]), key)
-        function = jax.tree_util.Partial(Keyed(loss, identity.cache_key()), free, pull)
+        fixed = (free, pull, statistics_of_target)
+        identity = Identity.at(loss, *fixed, free, state, job.take(rows[: batches.size]), key)
+        function = jax.tree_util.Partial(Keyed(loss, identity.cache_key()), *fixed)
         params, (statistics, _), _ = minimise(job._replace(function=function), free, state, progress, folder)
         return joined(start, params, statistics)
 
@@ -218,6 +222,7 @@ def _loss(task: _Task, augment: Augment | None) -> Callable[..., Any]:
     def loss(
         centre: list[jax.Array],
         pull: jax.Array,
+        statistics_of_target: jax.Array,
         free: list[jax.Array],
         state: Any,
         batch: Data,
@@ -234,7 +239,8 @@ def _loss(task: _Task, augment: Augment | None) -> Callable[..., Any]:
             raise InputError(f"The model cannot be run in training mode: {first_line(error)}") from error
         after = separated(start, jax.tree.leaves(updated))[1]
         frozen = [jnp.asarray(new, old.dtype) for new, old in zip(after, frozen, strict=True)]
-        info = task.scored(logits, batch)
+        scaling = _Scaling(statistics_of_target[0], statistics_of_target[1], task.scaling.last)
+        info = task._replace(scaling=scaling).scored(logits, batch)
         distance = sum(jnp.sum((leaf - first) ** 2) for leaf, first in zip(free, centre, strict=True))
         return info.loss + pull * distance / 2, ((frozen, step + 1), info)
 

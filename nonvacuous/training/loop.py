@@ -162,6 +162,7 @@ class Job(NamedTuple):
         given: The user's own model and examples, if `function` and `examples` take precomputed features.
         weights: Each row's weight in the loss, if they differ. It is a batch's third part.
         stand_in: Given the state, what `function` may take in place of all the features; or None.
+        untraced: Numbers that define the loss, but that its trace takes as arguments and so does not show.
     """
 
     stage: str
@@ -179,6 +180,7 @@ class Job(NamedTuple):
     given: tuple[Network, Examples] | None = None
     weights: NDArray[np.float32] | None = None
     stand_in: Callable[[Any], Any] = lambda state: None
+    untraced: Mapping[str, float] = {}
 
     def take(self, rows: slice | NDArray[np.integer]) -> tuple[Any, ...]:
         """Read a batch."""
@@ -356,6 +358,7 @@ def _code(job: Job, carry: Carry) -> dict[str, Identity]:
         # An optimiser may keep its rate in its state, as `optax.inject_hyperparams` does.
         "optimiser's first state": Identity.at(job.optimizer.init, carry.params),
         _LOSS: Identity.at(descend, job.function, carry, batch, job.key),
+        **{name: Identity(repr(value), opaque=False) for name, value in job.untraced.items()},
     }
 
 

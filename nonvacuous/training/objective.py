@@ -18,7 +18,7 @@ from nonvacuous.bounds.inequality import (
     as_inequality,
     chosen_inequality,
 )
-from nonvacuous.bounds.relaxations import INEQUALITIES
+from nonvacuous.bounds.relaxations import INEQUALITIES, catoni
 from nonvacuous.core.errors import DivergenceError, InputError, check_choice, check_count
 from nonvacuous.core.examples import FEWEST_EXAMPLES, Data, Examples, Rows
 from nonvacuous.core.features import Batch, Features, checked_inputs, taken
@@ -96,6 +96,11 @@ class Method:
         """The field of `Trainable` that is not trained, if there is one."""
         return {"mean": "spread", "variance": "location"}.get(self.trains)
 
+    @property
+    def beta(self) -> float | None:
+        """Catoni's β, if the inequality is his at one that was fixed beforehand."""
+        return chosen_inequality(self.inequality, INEQUALITIES).fixed_beta
+
     def bound(self, error: jax.Array, nats: jax.Array, setting: Setting) -> jax.Array:
         """The chosen inequality, where `nats` is KL plus the prior's selection cost."""
         inequality = as_inequality(self.inequality, INEQUALITIES)
@@ -144,6 +149,8 @@ class Objective:
     Attributes:
         n: The examples or groups that the certificate will count.
         weights: Each row's weight in the risk that is trained. Their mean is 1.
+        beta, log_variance: Catoni's β and the prior's ln λ, where they are fixed. They are arrays, so that
+            compiled code serves any values.
     """
 
     prior: Prior
@@ -159,6 +166,8 @@ class Objective:
     risk: Risk = field(metadata={"static": True})
     unit: Unit = field(metadata={"static": True})
     columns: ColumnNames = field(default=(), repr=False, metadata={"static": True})
+    beta: jax.Array | None = field(default=None, repr=False)
+    log_variance: jax.Array | None = field(default=None, repr=False)
 
     def __call__(
         self, params: Trainable, state: State, batch: Data, key: jax.Array
@@ -183,7 +192,9 @@ class Objective:
         method = self.method
         if method.held:
             params = params._replace(**{method.held: jax.lax.stop_gradient(getattr(params, method.held))})
-        log_variance = prior_log_variance(method.coordinates, self.prior.grid, params.prior_offset)
+        log_variance = self.log_variance
+        if log_variance is None:
+            log_variance = prior_log_variance(method.coordinates, self.prior.grid, params.prior_offset)
         kl = jnp.float32(0)
         for part in self._parts(params, log_variance):
             kl += self.prior.family.kl_share(part[0]) * kl_estimate(
@@ -205,11 +216,11 @@ class Objective:
         )
 
         point = jnp.minimum(state.error, _HIGHEST_ERROR)
-        estimate = method.bound(point, nats, self.setting) + state.slope * (state.error - point)
+        estimate = self._bound(point, nats) + state.slope * (state.error - point)
         rate = jnp.maximum(1 / (state.step + 1).astype(jnp.float32), _FORGETTING)
         running = state.error + rate * (error - state.error)
         point = jnp.minimum(running, _HIGHEST_ERROR)
-        slope = jax.grad(method.bound)(point, jax.lax.stop_gradient(nats), self.setting)
+        slope = jax.grad(self._bound)(point, jax.lax.stop_gradient(nats))
         following = State(state.bases, running, slope, state.step + 1)
         value = estimate + state.slope * (loss - state.error)
         return value, (
@@ -262,6 +273,13 @@ class Objective:
         log_variance = jax.device_put(grid.log_variance(grid.nearest(relaxed)))
         blocks = _final_blocks(self, params, state, log_variance)
         return Posterior(self.prior, log_variance, blocks, self.unit == "group", self.columns)
+
+    def _bound(self, error: jax.Array, nats: jax.Array) -> jax.Array:
+        if self.beta is None:
+            return self.method.bound(error, nats, self.setting)
+        return jnp.asarray(
+            catoni(error, nats, float(self.setting.n), self.setting.delta, self.beta), jnp.float32
+        )
 
     def _projected(self, state: State, x: Features, reads: int) -> Projected | None:
         bases = {slot.weights: basis for slot, basis in zip(self.slots, state.bases, strict=True)}
@@ -450,9 +468,18 @@ def objective_of(
         setting,
         risk.trained,
         unit_of(groups),
+        beta=None if method.beta is None else jnp.float32(method.beta),
+        log_variance=_only_log_variance(prior),
     )
     kept = None if all(layer.first for layer in rotated) else rows
     return replace(bare, bases=bare._bases_at(centre), rows=kept)
+
+
+def _only_log_variance(prior: Prior) -> jax.Array | None:
+    """ln λ, if the prior's grid leaves no choice."""
+    if prior.grid.size > 1:
+        return None
+    return jnp.full(prior.family.variances, prior.grid.highest, jnp.float32)
 
 
 def _balanced(setting: Setting, labels: NDArray[np.int32], groups: Groups) -> Setting:

@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import nonvacuous as nv
+from nonvacuous.bounds.relaxations import catoni_at
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.hashing import checksum
 from nonvacuous.tracing import programs
@@ -130,6 +131,12 @@ def test_a_rate_that_the_optimiser_keeps_in_its_state_is_compared(prior, data, t
     assert train(0.1) == train(0.1)
     with pytest.raises(nv.InputError, match="optimiser's first state differs"):
         train(0.001)
+
+
+def test_catonis_beta_is_compared(prior, data, tmp_path):
+    nv.fit(SMALL, prior, data, key=KEY, steps=2, inequality=catoni_at(0.5), checkpoint=tmp_path)
+    with pytest.raises(nv.InputError, match=r"beta differs \(0.5 then, 2.0 now\)"):
+        nv.fit(SMALL, prior, data, key=KEY, steps=2, inequality=catoni_at(2), checkpoint=tmp_path)
 
 
 def test_a_divergence_names_the_checkpoint_that_is_in_the_way(prior, data, tmp_path):
