@@ -13,6 +13,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand, TyperGroup
 
 import nonvacuous as nv
+from nonvacuous.cli.cache import keep_compiled_programs
 from nonvacuous.cli.certify import certify
 from nonvacuous.cli.common import BAD_INPUT, complain, remark, say, write
 from nonvacuous.cli.predict import predict
@@ -69,6 +70,7 @@ def _root(
 
     Exit status: 0 done, 1 verification failed, 2 bad input or no resources, 3 verified only in part.
     """
+    keep_compiled_programs()
 
 
 def verify(
