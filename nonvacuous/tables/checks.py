@@ -45,16 +45,16 @@ class Recurring(NamedTuple):
 
     Attributes:
         rows: Those that have a value.
-        count: How many different values they have.
+        distinct: How many different values they have.
     """
 
     column: Observed
     rows: Rows
-    count: int
+    distinct: int
 
     @property
     def has_many_values(self) -> bool:
-        return self.count**2 >= len(self.rows)
+        return self.distinct**2 >= len(self.rows)
 
 
 def findings(observed: Iterable[Observed], examples: Examples, groups: Groups, risk: Risk) -> Findings:
@@ -104,7 +104,7 @@ def _recurring(columns: Sequence[Observed], rows: Rows) -> Iterator[Recurring]:
 
 def _likeliest_subject_first(recurring: Recurring) -> tuple[int, ...]:
     column = recurring.column
-    return column.is_time, not column.is_text, column.is_feature, -recurring.count
+    return column.is_time, not column.is_text, column.is_feature, -recurring.distinct
 
 
 def _named_subject(recurring: Sequence[Recurring], units: str) -> Sign | None:
@@ -113,7 +113,7 @@ def _named_subject(recurring: Sequence[Recurring], units: str) -> Sign | None:
         name = each.column.name
         words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
         if _SUBJECT.fullmatch(words) or (_ANY_ID.fullmatch(words) and each.has_many_values):
-            shared = f"{len(each.rows):,} {units} share its {each.count:,} values"
+            shared = f"{len(each.rows):,} {units} share its {each.distinct:,} values"
             return Sign(f"Column {name!r} is named like a subject's ID, and {shared}.", name)
     return None
 
