@@ -35,7 +35,7 @@ _CURRENCY = (
 )
 _SIGN = re.compile(rf"%|{_CURRENCY}")
 _SIGNED = re.compile(rf"(?:^|(?<=^[-−+(]))({_CURRENCY})\s?|\s?(%|{_CURRENCY})(?=[-)]?$)")
-_MEASURE = re.compile(r"(.*\d)(?:\s*([^\W\d][^\s\d]{0,11}|°\w?)|\s+([^\W\d]\S{0,11}))")
+_MEASURE = re.compile(r"(.*\d)(?:\s*([^\W\d_][^\s\d]{0,11}|°\w?)|\s+([^\W\d_]\S{0,11}))")
 _TIME_OF_DAY = re.compile(r"[ ,T]+(\d\d?):(\d\d)(?::(\d\d))? ?([ap]m)?$", re.IGNORECASE)
 _DURATION = re.compile(r"(?:(-?\d{1,9}) days?,? \+?)?(\d{1,9}):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII)
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
@@ -115,6 +115,8 @@ def unit_split(text: str) -> tuple[str, str | None]:
 
     >>> unit_split("70.5 kg"), unit_split("-R$ 1,200"), unit_split("45%"), unit_split("B7")
     (('70.5', 'kg'), ('-1,200', 'R$'), ('45', '%'), ('B7', None))
+    >>> unit_split("0_no")
+    ('0_no', None)
     """
     text = text.strip()
     if len(text) >= _MAX_LENGTH:
