@@ -38,7 +38,9 @@ class Sampled:
         return at_init(model, self.data[0].shape[1:], **options)
 
     def learnt(self, model: nn.Module) -> nv.Prior:
-        return nv.Prior.learn(model, self.data, key=self.key, start=self.prior(model), grid=NARROW, **LEARN)
+        return nv.Prior.learn(
+            model, self.data, key=self.key, start=self.prior(model), grid=NARROW, **LEARN, **problems.DRAWN
+        )
 
     def trained(self, model: nn.Module) -> Any:
         return nv.train(model, self.prior(model), self.data, key=self.key, **_SGD)[0]
@@ -52,7 +54,13 @@ class Sampled:
         return self.fitted(model, self.prior(model), inequality=_careless)
 
     def certified(self, model: nn.Module, posterior: nv.Posterior, **options: Any) -> nv.Run:
-        options |= {"key": self.key, "delta": DELTA, "delta_monte_carlo": 0.1, "trials": 2048}
+        options |= {
+            "key": self.key,
+            "delta": DELTA,
+            "delta_monte_carlo": 0.1,
+            "trials": 2048,
+            **problems.DRAWN,
+        }
         return nv.Run(nv.certify(model, posterior.prior, posterior, self.data, **options), posterior)
 
     def stochastic(self, model: nn.Module, prior: nv.Prior, fit: Callable[..., Any] = nv.fit) -> nv.Run:
@@ -60,9 +68,17 @@ class Sampled:
 
     def ordinary(self, model: nn.Module, posterior: nv.Posterior) -> Iterator[tuple[str, nv.Run]]:
         pair = (model, posterior.prior, posterior, self.data)
-        yield "Single draw, best of 10", deterministic.single_draw(*pair, key=self.key, delta=DELTA)
-        yield "Vote of 3", deterministic.vote(*pair, key=self.key, members=3, delta=DELTA)
-        yield "Occam", deterministic.occam(model, posterior.prior, posterior.mean, self.data, delta=DELTA)
+        yield (
+            "Single draw, best of 10",
+            deterministic.single_draw(*pair, key=self.key, delta=DELTA, **problems.DRAWN),
+        )
+        yield "Vote of 3", deterministic.vote(*pair, key=self.key, members=3, delta=DELTA, **problems.DRAWN)
+        yield (
+            "Occam",
+            deterministic.occam(
+                model, posterior.prior, posterior.mean, self.data, delta=DELTA, **problems.DRAWN
+            ),
+        )
 
 
 def on_line(rng: np.random.Generator, key: jax.Array) -> Iterator[Outcome]:
@@ -80,7 +96,9 @@ def on_line(rng: np.random.Generator, key: jax.Array) -> Iterator[Outcome]:
     )
     yield outcome("Structured prior", on.stochastic(LINEAR, on.prior(LINEAR, tapered=True)))
     yield outcome("Learnt prior", on.stochastic(LINEAR, learnt))
-    implicit = variants.implicit_prior(LINEAR, prior, on.data, key=key, runs=2, sgd_epochs=0, **FIT)
+    implicit = variants.implicit_prior(
+        LINEAR, prior, on.data, key=key, runs=2, sgd_epochs=0, **FIT, **problems.DRAWN
+    )
     yield outcome("Implicit prior", on.stochastic(LINEAR, implicit))
     yield outcome("L2 posterior", on.stochastic(LINEAR, prior, variants.fit_l2))
     yield outcome(
@@ -88,8 +106,10 @@ def on_line(rng: np.random.Generator, key: jax.Array) -> Iterator[Outcome]:
     )
     for name, run in on.ordinary(LINEAR, posterior):
         yield outcome(name, run)
-    yield outcome("Holdout", deterministic.holdout(LINEAR, learnt, on.data, delta=DELTA))
-    by_margin = deterministic.margin(BARE, on.trained(BARE), on.data, radius=6**0.5, delta=DELTA)
+    yield outcome("Holdout", deterministic.holdout(LINEAR, learnt, on.data, delta=DELTA, **problems.DRAWN))
+    by_margin = deterministic.margin(
+        BARE, on.trained(BARE), on.data, radius=6**0.5, delta=DELTA, **problems.DRAWN
+    )
     yield outcome("Margin", by_margin, BARE)
 
 
@@ -106,8 +126,10 @@ def on_coins(rng: np.random.Generator, key: jax.Array) -> Iterator[Outcome]:
         "MLP, learnt prior": on.stochastic(HIDDEN, learnt),
         "Linear, the best of 16,384 declared priors": on.stochastic(LINEAR, chosen),
         **{f"{name}, overfitted": run for name, run in on.ordinary(HIDDEN, overfitted)},
-        "Holdout": deterministic.holdout(HIDDEN, learnt, on.data, delta=DELTA),
-        "Holdout, the best of 16,384": deterministic.holdout(LINEAR, chosen, on.data, delta=DELTA),
+        "Holdout": deterministic.holdout(HIDDEN, learnt, on.data, delta=DELTA, **problems.DRAWN),
+        "Holdout, the best of 16,384": deterministic.holdout(
+            LINEAR, chosen, on.data, delta=DELTA, **problems.DRAWN
+        ),
     }
     return (_outcome(name, run, 0.5) for name, run in runs.items())
 

@@ -20,6 +20,8 @@ FLIPPED = 0.1
 # The whole population of "line": each of these images is as likely as any other.
 POINTS = np.random.default_rng(0).uniform(-1, 1, (256, 2, 3)).astype(np.float32)
 ABOVE = POINTS[:, 0].sum(axis=1) > POINTS[:, 1].sum(axis=1)
+# Independent draws from so few images repeat, as copies would. Every sample must be certified all the same.
+DRAWN: dict[str, Any] = {"independent": True}
 
 
 def line(rng: np.random.Generator) -> Sample:

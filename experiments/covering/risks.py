@@ -114,7 +114,7 @@ def on_groups(rng: np.random.Generator, key: jax.Array) -> Iterator[Outcome]:
     data = x + rng.normal(scale=0.1, size=x.shape).astype(np.float32), y
     # A split that is fixed before the data is as good as any.
     options = {"key": jax.random.key(0), "start": at_init(LINEAR, x.shape[1:]), "grid": NARROW, **LEARN}
-    learnt = nv.Prior.learn(LINEAR, data, groups=_PATIENTS, **options)
+    learnt = nv.Prior.learn(LINEAR, data, groups=_PATIENTS, **options, **problems.DRAWN)
     memorised = _least_squares(data)
     for name, posterior, kinds in (
         ("Coin tosses, memorised", memorised, ("stochastic", "single draw")),
@@ -143,6 +143,7 @@ def _outcomes(
 
 
 def _run(kind: str, posterior: nv.Posterior, data: Any, key: jax.Array, **task: Any) -> nv.Run:
+    task |= problems.DRAWN
     parts: tuple[Any, Any, Any, Any] = (LINEAR, posterior.prior, posterior, data)
     if kind == "stochastic":
         return nv.Run(

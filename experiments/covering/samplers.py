@@ -43,6 +43,7 @@ class Case(NamedTuple):
 
 def outcomes(_: np.random.Generator, key: jax.Array) -> Iterator[Outcome]:
     options: dict[str, Any] = {"key": key, "delta": 0.5, "delta_monte_carlo": DELTA, "trials": 640}
+    options |= problems.DRAWN
     for name, model, posterior, sampler, error, x in _cases():
         made = nv.certify(model, posterior.prior, posterior, (x, np.ones(len(x))), sampler=sampler, **options)
         yield Outcome(f"{name} (`{made.sampler}`)", made.empirical_error, error, made.empirical_error_bound)
@@ -53,7 +54,7 @@ def _cases() -> list[Case]:
     linear, plain = nv.MLP(()), _prior(nv.MLP(()))
     tapered = _prior(linear, structure={"Dense_0": nv.Taper(frequency=1, image=(2, 3))})
     implicit = variants.implicit_prior(
-        linear, plain, (_SAME, np.ones(len(_X))), key=jax.random.key(0), runs=2, steps=20
+        linear, plain, (_SAME, np.ones(len(_X))), key=jax.random.key(0), runs=2, steps=20, **problems.DRAWN
     )
     return [
         _case("Diagonal", linear, plain, basis=None),

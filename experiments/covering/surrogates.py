@@ -31,12 +31,16 @@ def outcomes(rng: np.random.Generator, key: jax.Array) -> Iterator[Outcome]:
             _SURROGATE_DELTA,
         )
         surrogates = {
-            "stochastic": nv.Run(nv.certify(*pair, key=key, delta=delta, trials=2048), posterior),
-            "single draw": deterministic.single_draw(*pair, key=key, draws=1, delta=delta),
-            "holdout": deterministic.holdout(LINEAR, prior, data, delta=delta),
+            "stochastic": nv.Run(
+                nv.certify(*pair, key=key, delta=delta, trials=2048, **problems.DRAWN), posterior
+            ),
+            "single draw": deterministic.single_draw(*pair, key=key, draws=1, delta=delta, **problems.DRAWN),
+            "holdout": deterministic.holdout(LINEAR, prior, data, delta=delta, **problems.DRAWN),
         }
         for kind, surrogate in surrogates.items():
-            run = deterministic.disagreement(LINEAR, _linear(fitted), surrogate, inputs, key=key, delta=DELTA)
+            run = deterministic.disagreement(
+                LINEAR, _linear(fitted), surrogate, inputs, key=key, delta=DELTA, **problems.DRAWN
+            )
             stated = run.certificate
             yield Outcome(f"Surrogate: {name} line, {kind}", stated.empirical_error, truth, stated.bound)
 
