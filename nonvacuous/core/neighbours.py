@@ -82,7 +82,7 @@ class Columns(NamedTuple):
 
     def points(self, rows: Indices, used: Mask) -> NDArray[np.float32]:
         """These rows, standardised in the `used` columns. Many columns are projected at random onto few."""
-        count = np.count_nonzero(used)
+        count = int(np.count_nonzero(used))
         directions = np.eye(min(count, _DIMENSIONS), dtype=np.float32)
         if count > _DIMENSIONS:
             normal = np.random.default_rng(0).standard_normal((count, _DIMENSIONS), np.float32)
