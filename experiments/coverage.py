@@ -111,7 +111,9 @@ def count(name: str, samples: int, out: Path) -> None:
                     f"{out / name}.json counts other cases than these. Delete it and {stamp} to start anew."
                 )
             if tallies and not (stamp.exists() and stamp.read_text() == source):
-                raise nv.InputError(f"{stamp} names other code. Delete it and {name}.json to start anew.")
+                raise nv.InputError(
+                    f"{out / name}.json was counted by other code. Delete it and {stamp} to start anew."
+                )
             for one in outcomes:
                 tallies[one.name] = tallies.get(one.name, Tally()).plus(one)
             text = json.dumps({case: each._asdict() for case, each in tallies.items()}, indent=2)

@@ -232,7 +232,9 @@ def weights_of(run):
 
 def forged_record(scratch, name, rng, data):
     folder = copied(name, scratch)
-    place = pick(rng, places(run_folder.read_record(folder)))
+    stored = json.loads((folder / "certificate.json").read_bytes())
+    del stored["checksum"]
+    place = pick(rng, places(stored))
     value = pick(rng, VALUES)
     edit_record(folder, {place: value})
     with rehashed() if rng.random() < 0.5 else contextlib.nullcontext():

@@ -11,6 +11,7 @@ import pytest
 import nonvacuous as nv
 from nonvacuous.core.hashing import versions
 from nonvacuous.plots import training_figure
+from nonvacuous.report import report_page
 from tests.support import ROOT
 
 pytestmark = pytest.mark.versions
@@ -82,8 +83,9 @@ def test_nothing_shows_a_void_ones_number(name, command):
     stated = run.certificate
     status, verified, _ = command("verify", FIXTURES / name)
     assert status == 3
-    for text in (stated, repr(stated), run, stated.guarantee, stated.explain(), verified):
-        assert "no guarantee" in str(text)
+    page = re.sub(r"<style>.*</style>", "", report_page(FIXTURES / name), flags=re.DOTALL)
+    for text in (stated, repr(stated), run, stated.guarantee, stated.explain(), verified, page):
+        assert "no guarantee" in str(text).lower()
         assert not shows(text, stated.bound)
     with pytest.raises(nv.InputError, match="no bound to draw"):
         training_figure({name: run}, name)
