@@ -27,6 +27,7 @@ from nonvacuous.recipes.own_data import Settings, prepare, trained_run
 from nonvacuous.storage.folder import Run
 from nonvacuous.storage.schema import Schema
 from nonvacuous.tables.cells import folded
+from nonvacuous.tables.description import describe_left_out
 from nonvacuous.tables.doubts import Doubt
 from nonvacuous.tables.drift import drifts, refuse_drift
 from nonvacuous.tables.examples import column_values, features_of, in_notation_of
@@ -124,7 +125,13 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
         reading = Reading(label, ignored, group=None if groups is None else group, missing=missing)
         with _asking_in_python():
             run = trained_run(prepare(table, reading, settings), settings)
-        self.certificate_ = replace(run.certificate, assumptions=(*run.certificate.assumptions, *assumptions))
+        left_out = cast(Schema, run.encoding).left_out
+        unused = describe_left_out({name: left_out[name] for name in left_out if name not in ignored})
+        self.certificate_ = replace(
+            run.certificate,
+            assumptions=(*run.certificate.assumptions, *assumptions),
+            warnings=(*run.certificate.warnings, *unused),
+        )
         self.run_ = replace(run, certificate=self.certificate_, notes={**run.notes, "file": "DATA.csv"})
 
     def _checked(self, x: Any, *, reset: bool) -> Any:

@@ -42,12 +42,13 @@ def test_the_certificate_is_about_predict(tmp_path):
 
 @pytest.mark.parametrize("convert", [pd.DataFrame, pa.table])
 def test_a_frame_of_any_library_keeps_its_types_and_its_columns_order(convert):
-    frame = X.assign(ward=pd.Categorical(np.arange(400) % 3))
-    model = CertifiedClassifier(hidden=(), independent=True).fit(convert(frame), Y)
+    frame = X.assign(ward=pd.Categorical(np.arange(400) % 3), row=np.arange(400))
+    model = CertifiedClassifier(hidden=()).fit(convert(frame), Y)
+    assert model.certificate_.warnings == ("Left out, since it only numbers the rows: column 'row'.",)
     assert model.run_.encoding.columns[2].values == ("0", "1", "2")
     np.testing.assert_array_equal(model.predict(frame), model.predict(pa.table(frame)))
     with pytest.raises(ValueError, match="same order"):
-        model.predict(pa.table(frame[["ward", "town", "size"]]))
+        model.predict(pa.table(frame[["ward", "town", "size", "row"]]))
 
 
 def test_columns_that_are_named_by_numbers_keep_their_order():

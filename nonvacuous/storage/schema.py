@@ -117,6 +117,7 @@ class Schema(Struct, frozen=True):
         columns: For a table, those that are used. For arrays, one for each feature, or one for whole images.
         shape: For arrays, that of one example. None for a table.
         left_out: For each other column but the label and the group, why it is no feature.
+            Of arrays, such a column is among `columns` too, and is always 0.
         layout, decimal: What it takes to read the certified file again.
         group: The column that names each row's group.
         dropped_labels: Rows with one of these for a label are no examples.

@@ -1,7 +1,7 @@
 """Telling the user how their file was understood. A run stores this, so it quotes no rare cell."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from nonvacuous.core.errors import abridged
 from nonvacuous.storage.schema import Categories, Durations, Numbers, Scaled, Schema, Times
@@ -23,6 +23,7 @@ def describe_reading(source: Source, schema: Schema) -> Iterator[str]:
     if len(classes) > _MANY_CLASSES and all(map(is_number, classes)):
         yield f"Each of these numbers is a class, so a near miss is as wrong as any. {QUANTITY}"
     if not isinstance(source, Table):
+        yield from describe_left_out(schema.left_out)
         return
     if classes and (merged := _merged(source.column(str(schema.label)), schema)):
         yield f"Warning: these count as one class, unless you give --exact-labels: {abridged(merged, 5)}."
@@ -50,8 +51,13 @@ def _describe_columns(schema: Schema) -> Iterator[str]:
         "The decimal mark is a comma in": [repr(field.name) for field in numbers if field.mark == ","],
     }
     yield from (f"{words} {abridged(names, 10)}." for words, names in lists.items() if names)
+    yield from describe_left_out(schema.left_out)
+
+
+def describe_left_out(left_out: Mapping[str, str]) -> Iterator[str]:
+    """Name every column that is no feature, with its reason."""
     by_reason = collections.defaultdict(list)
-    for name, reason in schema.left_out.items():
+    for name, reason in left_out.items():
         by_reason[reason].append(repr(name))
     for reason, names in by_reason.items():
         yield f"Left out, since {reason}: column {', '.join(names)}."

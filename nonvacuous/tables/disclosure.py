@@ -40,14 +40,10 @@ def too_few(is_chosen: NDArray[np.bool_], units: Units) -> bool:
     return len(np.unique(units[is_chosen])) < MIN_UNITS
 
 
-def commonest(values: NDArray[Any]) -> float:
-    distinct, counts = np.unique(values, return_counts=True)
-    return float(distinct[counts.argmax()])
-
-
 def hardly_varies(values: NDArray[Any], units: Units) -> bool:
     """Whether some units, but too few, differ from the rest. The mean would then give their values away."""
-    differs = values != commonest(values)
+    distinct, counts = np.unique(values, return_counts=True)
+    differs = values != distinct[counts.argmax()]
     return bool(differs.any()) and too_few(differs, units)
 
 

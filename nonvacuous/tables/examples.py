@@ -41,8 +41,11 @@ def column_values(schema: Schema, source: Source) -> Values:
     given, wanted_shape = ([n for n in shape if n > 1] for shape in (source.x.shape[1:], schema.shape or ()))
     if flat.shape[1] != schema.width or (given != wanted_shape and min(len(given), len(wanted_shape)) > 1):
         raise InputError(f"{source.path} has examples of shape {source.x.shape[1:]}, not {schema.shape}.")
-    # One column may serve all the pixels of an image.
-    return list(flat.T) if len(schema.columns) == schema.width else [flat]
+    if len(schema.columns) < schema.width:
+        # One column serves all the pixels of an image.
+        return [flat]
+    pairs = zip(schema.columns, flat.T, strict=True)
+    return [np.zeros_like(each) if field.name in schema.left_out else each for field, each in pairs]
 
 
 def features_of(schema: Schema, values: Values) -> NDArray[np.float32]:

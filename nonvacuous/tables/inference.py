@@ -36,6 +36,7 @@ from nonvacuous.tables.values import holds_number, values_of
 MAX_CATEGORIES = 100
 _MAX_IMAGE_ROWS = 10_000
 _IDENTIFIES = "its name says that it identifies someone"
+_NUMBERS_ROWS = "it only numbers the rows"
 
 Reason = str
 """Why a column is left out."""
@@ -55,8 +56,8 @@ def learn_schema(source: Source, rows: Rows, groups: Groups, reading: Reading) -
         matching = "exact"
     classes = () if reading.quantity else classes_in(labels, matching, len(np.unique(units)))
     if not isinstance(source, Table):
-        columns = _array_fields(source.x, rows, units)
-        return Schema(label, classes, matching, columns, shape=source.x.shape[1:])
+        columns, unused = _array_fields(source.x, rows, units)
+        return Schema(label, classes, matching, columns, shape=source.x.shape[1:], left_out=unused)
     learner = _Learner(Notation(source, reading), rows, units)
     fields, left_out = _table_fields(source, learner, str(label))
     return Schema(
@@ -180,9 +181,7 @@ class _Learner:
         values, rows, units = values[filled], self.rows[filled], self.units[filled]
         if disclosure.is_named_as_identifier(known.name, len(np.unique(values))):
             return _IDENTIFIES
-        return (
-            "it only numbers the rows" if disclosure.is_numbering(known.name, values, rows, units) else None
-        )
+        return _NUMBERS_ROWS if disclosure.is_numbering(known.name, values, rows, units) else None
 
     @property
     def _enough(self) -> str:
@@ -195,7 +194,8 @@ def _table_fields(table: Table, learner: _Learner, label: str) -> tuple[tuple[Fi
     spoken_for = table.select([label, *filter(None, [reading.group])])
     if len(set(spoken_for)) < len(spoken_for):
         raise InputError(f"The column {label!r} cannot be both the label and the group.")
-    ignored, as_text = table.select(reading.ignore), table.select(reading.text)
+    ignored = set(table.select(reading.ignore))
+    as_text = set(table.select(reading.text))
     learnt: dict[str, Field | Reason] = {}
     for place, column in enumerate(table.columns, 1):
         if column in spoken_for:
@@ -216,17 +216,22 @@ def _table_fields(table: Table, learner: _Learner, label: str) -> tuple[tuple[Fi
     return fields, left_out
 
 
-def _array_fields(x: NDArray[Any], rows: Rows, units: disclosure.Units) -> tuple[Numbers, ...]:
+def _array_fields(
+    x: NDArray[Any], rows: Rows, units: disclosure.Units
+) -> tuple[tuple[Numbers, ...], dict[str, Reason]]:
+    """A field for each feature. One that is left out keeps its place, and is always 0."""
     # Pixels share one scale, or those that are nearly always blank would be blown up.
     if x.ndim > 2 or x.dtype == np.uint8:
-        return (_scaled(Numbers("all"), x[rows[:: -(-len(rows) // _MAX_IMAGE_ROWS)]]),)
-    fields = []
+        return (_scaled(Numbers("all"), x[rows[:: -(-len(rows) // _MAX_IMAGE_ROWS)]]),), {}
+    fields, left_out = [], {}
     for place, feature in enumerate(x.reshape(len(x), -1).T):
         field, values = Numbers(str(place)), feature[rows]
         if disclosure.hardly_varies(values, units):
-            values = np.array([disclosure.commonest(values)])
-        fields.append(_scaled(field, values))
-    return tuple(fields)
+            left_out[field.name] = f"it varies in fewer than {disclosure.MIN_UNITS} of the prior's rows"
+        elif (values % 1 == 0).all() and disclosure.is_numbering("", values.astype(np.float64), rows, units):
+            left_out[field.name] = _NUMBERS_ROWS
+        fields.append(field if field.name in left_out else _scaled(field, values))
+    return tuple(fields), left_out
 
 
 def _scaled(field: _Measured, values: NDArray[Any]) -> _Measured:

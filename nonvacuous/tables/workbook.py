@@ -36,10 +36,14 @@ def read_workbook(path: Path, layout: Layout, known_names: Sequence[str]) -> Tab
         raise InputError(f"{path} has no {wanted}. It has {abridged(list(map(repr, sheet['names'])), 10)}.")
     rows = [Row(*row) for row in sheet["rows"] if row[0] > (layout.skip or 0)]
     grid = Grid(path, iter(rows), len(rows), functools.partial(pd.Series, dtype=object))
-    table = table_in(grid, layout, known_names)
     count = len(sheet["names"])
     others = f", one of {count}. --sheet names another" if count > 1 else ""
-    table = replace(table, notices=(f"Reading the sheet {sheet['name']!r}{others}.", *table.notices))
+    notice = f"Reading the sheet {sheet['name']!r}{others}."
+    try:
+        table = table_in(grid, layout, known_names)
+    except InputError as error:
+        raise InputError(f"{notice} {error}") from None
+    table = replace(table, notices=(notice, *table.notices))
     return table if layout.raw_cells else _unmerged(table, sheet["merged"])
 
 

@@ -121,7 +121,9 @@ def test_nothing_that_is_stored_quotes_a_title_a_rare_cell_or_an_extreme(tmp_pat
     assert "7351" not in stored.replace(table.notes["file_sha256"], "")
 
 
-def test_an_arrays_feature_that_one_row_has_gives_no_statistic(tmp_path):
-    x = np.column_stack([FRAME.level, np.diag(735_100.0 + ROWS)[:, :20]])
-    table = prepare(ArraySource(tmp_path, x, ROWS % 2, None, ()), Reading(), Settings())
+def test_an_arrays_feature_that_one_row_has_or_that_numbers_the_rows_is_zero(tmp_path):
+    x = np.column_stack([FRAME.level, ROWS, np.diag(735_100.0 + ROWS)[:, :20]])
+    table = prepare(ArraySource(tmp_path, x, RNG.integers(2, size=200), None, ()), Reading(), Settings())
     assert {(each.centre, each.scale) for each in table.schema.columns[1:]} == {(0, 1)}
+    assert not table.examples.x[table.prior_rows, 1:].any()
+    assert "Left out, since it only numbers the rows: column '1'." in table.notes["reading"]
