@@ -8,7 +8,13 @@ from nonvacuous import __version__
 project, release = "nonvacuous", __version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/*", "results/**.md", "nonvacuous/datasets/mnist_files/README.md"]
+include_patterns = [
+    "README.md",
+    "CHANGELOG.md",
+    "docs/*",
+    "results/**.md",
+    "nonvacuous/datasets/mnist_files/README.md",
+]
 
 myst_heading_anchors = 3
 default_role = "literal"

@@ -1,14 +1,11 @@
-"""Compare the bound of `nonvacuous certify` with its prior's holdout bound, now and in an earlier release.
+"""Compare the bound of `nonvacuous certify` with its prior's holdout bound.
 
-mkdir -p runs/earlier && git archive ad9c157 | tar -x -C runs/earlier
-python experiments/holdout_gap.py runs/earlier TABLES --out runs/holdout_gap
+python experiments/holdout_gap.py TABLES --out runs/holdout_gap
 
 TABLES is a folder with the files that SOURCES lists. The same command keeps finished runs.
 """
 
 import argparse
-import os
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +13,7 @@ from pathlib import Path
 from harness import as_script, markdown, write
 
 import nonvacuous as nv
+from nonvacuous.recipes import table_warnings
 
 # Each table's file, and a GitHub repository that has a copy. The label is the last column.
 SOURCES = {
@@ -26,40 +24,39 @@ SOURCES = {
     "Heart": ("processed.cleveland.data", "EyedBread/naive-bayes"),
     "Wine quality": ("winequality-white.csv", "jbrownlee/Datasets"),
 }
+# The answers to the command's questions.
+OPTIONS = {"Bank": ["--missing", "pdays=999"]}
 
 
-def certified(package: Path, table: Path, folder: Path) -> nv.Certificate:
-    """Run the command of the release in `package`, with its defaults."""
-    if not (folder / "certificate.json").exists():
-        command = [sys.executable, "-P", "-m", "nonvacuous", "certify", str(table), "--out", str(folder)]
-        if subprocess.call(command, env=os.environ | {"PYTHONPATH": str(package.resolve())}):
-            raise nv.NonvacuousError(f"The release in {package} did not certify {table}.")
-    return nv.load_summary(folder).certificate
+def figures(table: Path, folder: Path, options: list[str]) -> list[str]:
+    """Run the command, and give its row of the results."""
+    command = [sys.executable, "-m", "nonvacuous", "certify", str(table), *options, "--out", str(folder)]
+    if subprocess.call(command):
+        raise nv.NonvacuousError(f"{table} was not certified.")
+    made = nv.load_summary(folder).certificate
+    holdout = made.holdout_bound or 0
+    hidden = ", ".join(map(str, (made.model or {})["hidden"])) or "none"
+    shares = (made.bound, holdout, made.bound - holdout, made.guessing_error or 0)
+    return [f"{made.n:,}", *map(percent, shares), hidden]
 
 
-def main(earlier: Path, tables: Path, out: Path) -> bool:
-    if not (earlier / "nonvacuous/__init__.py").is_file():
-        raise nv.InputError(f"{earlier} is not a checkout of nonvacuous.")
-    releases = {"then": earlier, "now": Path(__file__).resolve().parent.parent}
-    columns = [f"{what} {when}" for when in releases for what in ("Bound", "Holdout", "Excess")]
-    rows, figures = [["Table", "n", *columns, "Hidden layers now", "Guessing"]], []
+def main(tables: Path, out: Path) -> bool:
+    rows = [["Table", "n", "Bound", "Holdout", "Excess", "Guessing", "Hidden layers"]]
+    stopped = []
     for name, (file, _) in SOURCES.items():
-        made = [certified(releases[when], tables / file, out / when / Path(file).stem) for when in releases]
-        pairs = [(each.bound, each.holdout_bound or 0) for each in made]
-        figures.append([value for bound, holdout in pairs for value in (bound, holdout, bound - holdout)])
-        hidden = ", ".join(map(str, (made[1].model or {})["hidden"])) or "none"
-        rows.append(
-            [name, f"{made[1].n:,}", *map(percent, figures[-1]), hidden, percent(made[1].guessing_error or 0)]
-        )
-    rows.append(
-        ["Mean", "", *(percent(statistics.mean(each)) for each in zip(*figures, strict=True)), "", ""]
-    )
+        options = OPTIONS.get(name, [])
+        if not options and (signs := table_warnings(tables / file, remarks=False)):
+            stopped.append(f"{name} is stopped, and gets no bound. {signs[0]}")
+        else:
+            rows.append([name, *figures(tables / file, out / "runs" / Path(file).stem, options)])
     parts = [
         "# The bound on a table, beside its holdout bound",
         "Written by `experiments/holdout_gap.py`. Each is one run of `nonvacuous certify` with its defaults, "
-        "seed 0 and δ = 0.035, in release 0.1 (then) and now. The figures are percentages. The holdout bound "
+        "seed 0 and δ = 0.035. The figures are percentages. The holdout bound "
         "is that of the same run's prior, and holds alone.",
         markdown(rows),
+        *stopped,
+        "Bank is read with `--missing pdays=999`, which is its code for no earlier contact. "
         "Telco is IBM's simulated sample. The others are from the UCI Machine Learning Repository.",
         markdown(
             [["Table", "File", "GitHub repository"], *([name, *each] for name, each in SOURCES.items())],
@@ -77,7 +74,6 @@ def percent(value: float) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("earlier", type=Path, help="a checkout of the release to compare with")
     parser.add_argument("tables", type=Path, help="the folder of tables")
     parser.add_argument("--out", type=Path, default=Path("runs/holdout_gap"), help="for runs and table.md")
     as_script(lambda: main(**vars(parser.parse_args())))

@@ -14,13 +14,13 @@ import numpy as np
 import transformers
 
 _SQUARE = {"height": 8, "width": 8}
-_CROPPED = {
+_CROPPED: dict[str, Any] = {
     "size": {"shortest_edge": 11},
     "crop_size": _SQUARE,
     "image_mean": [0.4, 0.5, 0.6],
     "image_std": [0.3, 0.2, 0.25],
 }
-CASES = [
+CASES: list[tuple[tuple[int, int], dict[str, Any]]] = [
     ((17, 30), _CROPPED),
     ((7, 5), _CROPPED | {"resample": 2, "rescale_factor": 0.003}),
     ((17, 30), _CROPPED | {"size": _SQUARE, "do_center_crop": False, "do_normalize": False}),

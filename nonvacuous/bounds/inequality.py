@@ -223,7 +223,7 @@ def _probed(inequality: Inequality, at: Probe) -> float:
 
 
 def as_inequality(choice: InequalityChoice, built_in: Mapping[str, Inequality]) -> Inequality:
-    """`chosen_inequality` without the probes, which cannot run inside compiled code."""
+    """`chosen_inequality` without the probes, for training."""
     if callable(choice):
         name = re.sub(r"[^\w .-]", "", getattr(choice, "__name__", type(choice).__name__))[:50]
         return OfComplexity(f"own {name}".strip(), choice)

@@ -73,6 +73,8 @@ def predict(
     schema, certificate = run.encoding, run.certificate
     if schema is None or certificate.model is None:
         raise InputError(f"{folder} is not from nonvacuous certify. In Python, nv.predict applies any run.")
+    if certificate.void:
+        remark(f"Warning: {certificate.guarantee}")
     # The rows to leave out belong to one file. The other options are the certified file's by default.
     layout = structs.replace(schema.layout, skip=skip, header_rows=header_rows, skip_last=skip_last)
     given = {

@@ -237,11 +237,14 @@ def _unknown_classes(source: Source, schema: Schema, examples: Examples, risk: R
     return [f"Rows of a class that is not among the prior's rows {fate}: row {lines}."]
 
 
-def table_warnings(path: Folder, *, label: str | None = None, group: str | None = None) -> tuple[str, ...]:
+def table_warnings(
+    path: Folder, *, label: str | None = None, group: str | None = None, remarks: bool = True
+) -> tuple[str, ...]:
     """Give what would stop `nonvacuous certify` on a classifier's table, and its warnings, without training.
 
     Args:
         path, label, group: The file, and its `--label` and `--group`.
+        remarks: Also give the warnings that would not stop it.
 
     Returns:
         Sentences on what in the table speaks against the assumptions.
@@ -251,7 +254,8 @@ def table_warnings(path: Folder, *, label: str | None = None, group: str | None 
     '200 of the 400 rows repeat the features '
     """
     table = prepare_file(path, Layout(), Reading(label, group=group), Settings())
-    return (*(sign.seen for sign in table.signs), *table.warnings)
+    stops = tuple(sign.seen for sign in table.signs)
+    return stops + table.warnings if remarks else stops
 
 
 def trained_run(

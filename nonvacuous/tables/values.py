@@ -127,7 +127,9 @@ def _cause_to_refuse(cell: Any, value: float | None, unit: str | None, field: Nu
     if value is not None and fits_unit:
         return None
     if unit is not None and field.unit is not None and not fits_unit:
-        return f"is not in {field.unit}, as this column is."
+        return (
+            f"is not in {field.unit}, as this column is. If these are categories, give --text {field.name!r}."
+        )
     if fits_unit and cells.marks_that_fit(cells.unit_split(cells.text_of(cell))[0]):
         return f"does not fit this column's decimal mark, {field.mark or '.'!r}."
     return (

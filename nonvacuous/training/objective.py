@@ -16,7 +16,6 @@ from nonvacuous.bounds.inequality import (
     InequalityChoice,
     Setting,
     as_inequality,
-    chosen_inequality,
 )
 from nonvacuous.bounds.relaxations import INEQUALITIES, catoni
 from nonvacuous.core.errors import DivergenceError, InputError, check_choice, check_count
@@ -84,7 +83,8 @@ class Method:
     def __post_init__(self) -> None:
         if not callable(self.loss):
             check_choice("loss", self.loss, get_args(LossName))
-        chosen_inequality(self.inequality, INEQUALITIES)
+        # Any objective gives a valid posterior, so an inequality is probed only when it certifies.
+        as_inequality(self.inequality, INEQUALITIES)
         if not isinstance(self.basis, Eigenbasis | None):
             raise InputError(f"basis must be an Eigenbasis or None, not {self.basis!r}.")
         check_choice("coordinates", self.coordinates, get_args(Coordinates))
@@ -99,7 +99,7 @@ class Method:
     @property
     def beta(self) -> float | None:
         """Catoni's β, if the inequality is his at one that was fixed beforehand."""
-        return chosen_inequality(self.inequality, INEQUALITIES).fixed_beta
+        return as_inequality(self.inequality, INEQUALITIES).fixed_beta
 
     def bound(self, error: jax.Array, nats: jax.Array, setting: Setting) -> jax.Array:
         """The chosen inequality, where `nats` is KL plus the prior's selection cost."""

@@ -93,8 +93,6 @@ def test_it_is_refused_wherever_it_is_passed(run, data, tmp_path):
     arguments = (SMALL, run.prior, run.posterior, data)
     nv.Run(nv.certify(*arguments, key=KEY, inequality=valid), run.posterior).save(tmp_path)
     for call in (
-        lambda: nv.objective(SMALL, run.prior, data, inequality=invalid),
-        lambda: nv.fit(SMALL, run.prior, data, key=KEY, inequality=invalid),
         lambda: nv.certify(*arguments, key=KEY, inequality=invalid),
         lambda: nv.verify(tmp_path, data=data, inequality=invalid),
     ):
