@@ -59,7 +59,7 @@ def test_columns_that_are_named_by_numbers_keep_their_order():
 
 def test_a_doubt_gives_the_way_out_for_a_frame():
     coded = X.fillna({"size": -999})
-    with pytest.raises(nv.InputError, match=r"column 'size'.*missing=\[-999\]"):
+    with pytest.raises(nv.InputError, match=r"column 'size'.*missing=\['-999'\]"):
         CertifiedClassifier(hidden=()).fit(coded, Y)
     found = CertifiedClassifier(hidden=(), missing=[-999]).fit(coded, Y)
     assert found.certificate_.bound == CertifiedClassifier(hidden=()).fit(X, Y).certificate_.bound

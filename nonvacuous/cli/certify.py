@@ -120,7 +120,7 @@ def certify(
         exact_labels=exact_labels,
     )
     table = prepare_file(data, layout, reading, settings, data_dir)
-    for sentence in table.notes["reading"]:
+    for sentence in table.said:
         remark(sentence)
     kept = not overwrite and (out / CERTIFICATE).exists()
     with resumable(), display(f"{title}: {len(table.examples.y):,} rows") as progress:

@@ -57,7 +57,7 @@ Sheet = Annotated[
     str | None, _reading(metavar="NAME", help="A workbook's sheet.", show_default="the first visible")
 ]
 HeaderRows = Annotated[
-    int | None, _reading(metavar="N", help="The header's rows. The first gives the names.", show_default="1")
+    int | None, _reading(metavar="N", help="The rows that the header takes.", show_default="1")
 ]
 SkipLast = Annotated[
     int | None, _reading(metavar="N", help="Rows of totals or notes at the end.", show_default="0")

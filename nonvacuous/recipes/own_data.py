@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-from msgspec import structs
+import pyarrow
 
 from nonvacuous import risks
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
@@ -22,7 +22,7 @@ from nonvacuous.core.errors import InputError, abridged, check_choice, check_cou
 from nonvacuous.core.examples import Examples, Rows
 from nonvacuous.core.files import Folder
 from nonvacuous.core.progress import Progress, silent
-from nonvacuous.core.units import Groups, among, prior_rows, unit_count
+from nonvacuous.core.units import Groups, among, unit_count
 from nonvacuous.families.family import DEFAULT_GRID
 from nonvacuous.models.networks import MLP
 from nonvacuous.recipes import tuning
@@ -32,15 +32,12 @@ from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.storage.files import OVERWRITE
 from nonvacuous.storage.folder import Run
-from nonvacuous.storage.schema import Categories, Layout, Numbers, Schema
+from nonvacuous.storage.schema import Categories, Layout, Schema
 from nonvacuous.tables.cells import KEYS, folded
 from nonvacuous.tables.checks import findings
-from nonvacuous.tables.description import describe_reading
-from nonvacuous.tables.doubts import check_rows, check_sentinel
-from nonvacuous.tables.examples import column_values, features_of, labelled, targets_of
-from nonvacuous.tables.inference import learn_schema
-from nonvacuous.tables.labels import counted, dropped_labels, groups_of, label_name, required_labels
-from nonvacuous.tables.observed import observed_columns
+from nonvacuous.tables.examples import features_of
+from nonvacuous.tables.labels import counted
+from nonvacuous.tables.parsing import Parsed, parse
 from nonvacuous.tables.ranges import ranges_of
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import Source, read_source
@@ -147,7 +144,9 @@ class Settings:
         key = KEYS[schema.matching]
         if key(value) not in (classes := list(map(key, schema.classes))):
             known = abridged(list(map(repr, schema.classes)), 10)
-            raise InputError(f"The prior's rows have no class {value!r}. They have {known}.")
+            raise InputError(
+                f"The prior's rows have no class {value!r}, or too few of it. They have {known}."
+            )
         return risks.class_error(classes.index(key(value)))
 
     def describe(self) -> dict[str, Any]:
@@ -167,6 +166,7 @@ class Prepared(NamedTuple):
         notes: What the run stores of the file: its name and hash, the `reading` of it, and its `ranges`.
         warnings: Sentences on what in it limits the bound's use, but voids nothing.
         signs: What in it speaks against independence.
+        said: Sentences on how it was understood, for its owner. They may name more than the notes do.
     """
 
     schema: Schema
@@ -176,35 +176,12 @@ class Prepared(NamedTuple):
     notes: dict[str, Any]
     warnings: tuple[str, ...]
     signs: tuple[Sign, ...]
+    said: tuple[str, ...]
 
 
-def prepare(whole: Source, reading: Reading, settings: Settings) -> Prepared:
+def prepare(source: Source, reading: Reading, settings: Settings) -> Prepared:
     """Split the rows, learn the schema on the prior's, apply it to all, and check them."""
-    reading = replace(reading, quantity=settings.is_regression)
-    if isinstance(whole, Table):
-        check_rows(whole)
-    label = label_name(whole, reading)
-    dropped = dropped_labels(required_labels(whole, label), reading)
-    source = labelled(whole, label, dropped)
-    groups = groups_of(source, reading.group)
-    rows = prior_rows(settings.key, len(source.lines), settings.share, groups)
-    schema = structs.replace(learn_schema(source, rows, groups, reading), dropped_labels=dropped)
-
-    values = column_values(schema, source)
-    for field, each in zip(schema.columns, values, strict=True):
-        if isinstance(source, Table) and isinstance(field, Numbers):
-            check_sentinel(source.column(field.name), each, reading)
-    examples = Examples(features_of(schema, values), targets_of(schema, source))
-    risk = settings.risk_for(schema)
-    said = [*describe_reading(source, schema), *_unknown_classes(source, schema, examples, risk)]
-    notes = {"file": whole.path.resolve().name, "reading": said, "ranges": ranges_of(schema, values)}
-
-    signs, warnings = findings(observed_columns(source, schema, values), examples, groups, risk)
-    if count := len(whole.lines) - len(source.lines):
-        warnings += (
-            f"Rows without a label were left out: {count:,}. The bound is only about rows that have one.",
-        )
-    return Prepared(schema, examples, groups, rows, notes, warnings, signs)
+    return _checked(_parsed(source, reading, settings), settings)
 
 
 def prepare_file(
@@ -214,27 +191,53 @@ def prepare_file(
     source = read_source(data, layout, label=reading.label, folder=folder)
     if not isinstance(source, Table) and (reading.named_columns or reading.decimal or layout != Layout()):
         raise InputError("--ignore, --text and the options that say how to read a table are for tables only.")
-    table = prepare(source, reading, settings)
-    if source.path.is_file():
-        with source.path.open("rb") as file:
+    parsed = _parsed(source, reading, settings)
+    # The text is the largest thing in memory, and Arrow would keep its room for later.
+    del source
+    pyarrow.default_memory_pool().release_unused()
+    table = _checked(parsed, settings)
+    if Path(data).is_file():
+        with Path(data).open("rb") as file:
             table.notes["file_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
     return table
 
 
-def _unknown_classes(source: Source, schema: Schema, examples: Examples, risk: Risk) -> list[str]:
-    """Say what becomes of the rows whose class the prior's rows lack. That class may name someone."""
-    unknown = examples.y < 0
-    if not (schema.classes and unknown.any()):
+def _parsed(source: Source, reading: Reading, settings: Settings) -> Parsed:
+    return parse(source, replace(reading, quantity=settings.is_regression), settings.key, settings.share)
+
+
+def _checked(parsed: Parsed, settings: Settings) -> Prepared:
+    """Make the examples, and look for what speaks against the assumptions."""
+    schema, groups = parsed.schema, parsed.groups
+    risk = settings.risk_for(schema)
+    examples = Examples(features_of(schema, parsed.values), parsed.targets)
+    notes: dict[str, Any] = {
+        "file": parsed.labels.path.resolve().name,
+        "reading": [*parsed.reading, *_unknown_classes(parsed, risk)],
+        "ranges": ranges_of(schema, parsed.values),
+    }
+    signs, warnings = findings(parsed.observed, examples, groups, risk)
+    if parsed.unlabelled:
+        left_out = f"Rows without a label were left out: {parsed.unlabelled:,}."
+        warnings += (f"{left_out} The bound is only about rows that have one.",)
+    said = (*notes["reading"], *parsed.private)
+    return Prepared(schema, examples, groups, parsed.prior_rows, notes, warnings, signs, said)
+
+
+def _unknown_classes(parsed: Parsed, risk: Risk) -> list[str]:
+    """Say what becomes of the rows whose class is too rare in the prior's rows. It may name someone."""
+    unknown = parsed.targets < 0
+    if not (parsed.schema.classes and unknown.any()):
         return []
+    rare = parsed.labels.taken(unknown)
     if risk.by_class:
-        which = counted(required_labels(source, schema.label).taken(unknown))
         raise InputError(
-            f"The prior's rows lack a class of the balanced error: {which}. So few rows cannot bound its "
-            "error. Join it to another class, or certify one class's error."
+            f"The prior's rows lack a class of the balanced error, or hardly have it: {counted(rare)}. "
+            "So few rows cannot bound its error. Join it to another class, or certify one class's error."
         )
     fate = "count as errors" if risk == ERROR else "play no part"
-    lines = abridged(list(map(str, source.lines[unknown].tolist())), 5)
-    return [f"Rows of a class that is not among the prior's rows {fate}: row {lines}."]
+    lines = abridged(list(map(str, rare.lines.tolist())), 5)
+    return [f"Rows of a class that is too rare among the prior's rows {fate}: row {lines}."]
 
 
 def table_warnings(
@@ -330,10 +333,10 @@ def finished_run(table: Prepared, settings: Settings, out: Path, overwrite: bool
 
 def _meaning(schema: Schema) -> list[Any]:
     """What a schema's features and classes stand for, however its file was written."""
-    fields = [
-        (folded(each.name), each.values if isinstance(each, Categories) else (each.centre, each.scale))
-        for each in schema.columns
-    ]
+    fields = {
+        folded(field.name): field.values if isinstance(field, Categories) else (field.centre, field.scale)
+        for field in schema.columns
+    }
     return [fields, list(map(KEYS[schema.matching], schema.classes))]
 
 

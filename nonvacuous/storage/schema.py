@@ -25,7 +25,8 @@ class Layout(Struct, frozen=True):
         header, header_rows, skip, skip_last, charset, delimiter, sheet: The options of `nonvacuous certify`.
         found_charset: The encoding other than Unicode that the certified file was found to have.
         stray_bytes: Read each byte that is not Unicode as its character in Windows-1252.
-        raw_cells: In a workbook, count hidden sheets, and leave a merged range's later cells blank.
+        raw_cells: Count a workbook's hidden sheets, leave a merged range's later cells blank, and pass over
+            the form that ARFF declares for its dates.
     """
 
     header: bool | None = None
@@ -65,7 +66,8 @@ class Numbers(Scaled, frozen=True, tag="number"):
     Attributes:
         mark: The decimal mark of those that are written as text, if any has one.
         unit: What stands beside each, such as kg or $.
-        missing: Further cells that stand for a missing number, such as -999.
+        missing: Further cells that stand for a missing number, such as -999. With "none" among them,
+            other such numbers are real.
     """
 
     mark: Mark | None = None
@@ -79,10 +81,12 @@ class Times(Scaled, frozen=True, tag="time"):
     Attributes:
         form: For those that are written as text, "iso" or their format for `strptime`.
         first_year: The earliest year that two digits can stand for.
+        missing: Days that stand for no date, such as 9999-12-31.
     """
 
     form: str = "iso"
     first_year: Annotated[int, Meta(ge=1000, le=9000)] = FIRST_YEAR
+    missing: tuple[str, ...] = ()
 
 
 class Durations(Scaled, frozen=True, tag="duration"):

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from nonvacuous.tables.table import Codes
@@ -15,15 +16,24 @@ from nonvacuous.tables.values import Floats
 MIN_UNITS = 5
 """A run holds no category, and no statistic, that fewer of the prior's rows or groups stand behind."""
 
+TOO_FEW = "too few of the prior's rows or groups fill it in, or differ in it"
+"""A reason to leave a column out. Its name may then be someone's, as after one-hot encoding."""
+
 Units = NDArray[Any]
 
 _PERSON = "patient|subject|participant|person|respondent|customer|client|user|member|student|employee|donor"
+_DOCUMENT = "account|record|card|policy|licen[cs]e|insurance|tax|pat|pt"
+_CONTACT = "e ?mail|phone|tel|telephone|mobile|passport|social security|ssn|mrn|nhs|iban|ip"
+_THING = (
+    "city|town|county|district|state|region|country|store|team|company|department|product|item|brand|model|"
+    "drug|species|class|category|type|day|month"
+)
 _NAMES_SOMEONE = re.compile(
-    rf"(({_PERSON}|account|pat|pt) ?(id|no|nr|num|number|code|name|key)?)"
-    r"|((first|last|full|given|family|middle|sur|fore) ?)?name"
-    r"|(.* )?(e ?mail|phone|telephone|mobile|passport|social security|ssn|mrn|nhs|iban|ip)"
-    r"( (address|no|number))?"
-    r"|(street |home )?address|id|uuid|guid"
+    rf"{_PERSON}|id|uuid|guid|(street |home )?address"
+    rf"|(.* )?({_PERSON}|{_DOCUMENT}) ?(id|no|nr|num|number|code|key)"
+    rf"|(.* )?({_CONTACT})( (address|no|number))?"
+    # Any name is taken for a person's, unless it is said to be a thing's.
+    rf"|(?!(.* )?({_THING}) ?name$).*name"
 )
 # A column with fewer values, such as "phone" for yes or no, describes people but does not name them.
 _MIN_IDENTIFIERS = 8
@@ -32,19 +42,35 @@ _MIN_IDENTIFIERS = 8
 def shared_by_enough(codes: Codes, units: Units) -> NDArray[np.bool_]:
     """For each code, whether enough units have it."""
     count = int(codes.max()) + 1
-    pairs = np.unique(units.astype(np.int64) * count + codes)
+    pairs = pd.unique(units.astype(np.int64) * count + codes)
     return np.bincount(pairs % count, minlength=count) >= MIN_UNITS
 
 
 def too_few(is_chosen: NDArray[np.bool_], units: Units) -> bool:
-    return len(np.unique(units[is_chosen])) < MIN_UNITS
+    return len(pd.unique(units[is_chosen])) < MIN_UNITS
 
 
 def hardly_varies(values: NDArray[Any], units: Units) -> bool:
-    """Whether some units, but too few, differ from the rest. The mean would then give their values away."""
-    distinct, counts = np.unique(values, return_counts=True)
-    differs = values != distinct[counts.argmax()]
-    return bool(differs.any()) and too_few(differs, units)
+    """Whether too few units differ from the commonest value, which may be NaN."""
+    codes = pd.factorize(values, use_na_sentinel=False)[0]
+    return too_few(codes != np.bincount(codes).argmax(), units)
+
+
+def would_disclose(values: Floats, units: Units) -> bool:
+    """Whether a column's mean would give away the values of a few units, or it has nothing to learn from."""
+    filled = ~np.isnan(values)
+    if too_few(filled, units):
+        return True
+    # A box that is ticked or blank varies only in being filled.
+    is_constant = np.ptp(values[filled]) == 0
+    return too_few(~filled, units) if is_constant else hardly_varies(values[filled], units[filled])
+
+
+def without_rare_names(left_out: dict[str, str]) -> dict[str, str]:
+    """The columns that are left out, with those that too few have counted and not named."""
+    named = {name: reason for name, reason in left_out.items() if reason != TOO_FEW}
+    count = len(left_out) - len(named)
+    return named | {f"({count} not named here)": TOO_FEW} if count else named
 
 
 def is_named_as_identifier(name: str, distinct_values: int) -> bool:
@@ -56,7 +82,7 @@ def is_named_as_identifier(name: str, distinct_values: int) -> bool:
 def is_numbering(name: str, values: Floats, places: NDArray[Any], units: Units) -> bool:
     """Whether whole numbers only tell the rows, or the groups, apart. `places` are the rows' in the file."""
     firsts = np.unique(units, return_index=True)[1]
-    distinct = len(np.unique(values))
+    distinct = len(pd.unique(values))
     if distinct not in (len(values), len(firsts)) or distinct < MIN_UNITS:
         return False
     if distinct < len(values) and len(np.unique(np.column_stack([units, values]), axis=0)) > distinct:

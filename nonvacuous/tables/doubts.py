@@ -1,7 +1,8 @@
 """The one place for doubt: where a file can be read in two ways that give different results, stop and ask.
 
-Each question names a cell, and the option that settles it. How a file is written is a fact of the whole file,
-so any row may show it. What its columns are is learnt elsewhere, from the prior's rows alone.
+Each question names a cell, and the option that settles it. Any row may show how the file is written. A file
+has one notation, and rows that contradict it are refused, so the bound's rows choose nothing.
+What its columns are is learnt elsewhere, from the prior's rows alone.
 """
 
 import datetime
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from msgspec import structs
 
 from nonvacuous.core.errors import InputError
@@ -30,9 +32,12 @@ NEARLY_ALL = 0.9
 # Fewer rows show no pattern for one of them to break.
 _MIN_ROWS = 9
 _COMPARED_COLUMNS = 8
-_SUMMARY_ROWS = 3
+_SUMMARY_ROWS = 8
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|avg|mean|mittelwert|moyenne)[.:]?")
-_NINES = re.compile(r"-?9{2,}(\.9+)?")
+_SUBTOTALS = ["Subtotal", "subtotal", "SUBTOTAL", "Sub-total", "Sub total", "Zwischensumme"]
+_CODE_FOR_MISSING = re.compile(r"-?(9{2,}[0-8]?|8{3,}|7{3,})(\.9+)?")
+_LAST_DAY = "9999-12-31"
+_SWAP_DAY_AND_MONTH = str.maketrans("dm", "md")
 _DATES_TRIED = 5000
 _DROP_IT = "Drop that row."
 
@@ -92,12 +97,28 @@ def check_rows(table: Table) -> None:
         for each in itertools.islice(numeric, _COMPARED_COLUMNS)
     ]
     if layout.header_rows is None and layout.header:
-        way_out = "Leave it out with --header-rows 2, or keep it with --header-rows 1.", _DROP_IT
+        way_out = "Leave it out with --header-rows 2, or keep it with --header-rows 1."
         if column := _second_header(table):
-            raise Doubt(f"{column.place(0)} seems to belong to a second header row.", *way_out)
+            raise Doubt(
+                f"{column.place(0)} seems to belong to a second header row.",
+                f"{way_out} If the row above it is a title, give --skip.",
+                _DROP_IT,
+            )
         if column := _summary(table, compared, 0, slice(1, None)):
-            raise Doubt(f"{column.place(0)} is in a row that seems to hold totals or averages.", *way_out)
-    for row in range(count - _SUMMARY_ROWS, count) if layout.skip_last is None else ():
+            raise Doubt(
+                f"{column.place(0)} is in a row that seems to hold totals or averages.", way_out, _DROP_IT
+            )
+    if layout.skip_last is not None:
+        return
+    for column in table.columns:
+        is_text = column.declared != "category" and pd.api.types.is_string_dtype(column.cells.dtype)
+        if is_text and (found := np.flatnonzero(column.cells.isin(_SUBTOTALS))).size:
+            raise Doubt(
+                f"{column.place(int(found[0]))} is in a row that seems to hold totals.",
+                "Delete such rows, or keep them with --skip-last 0.",
+                "Drop such rows, or make the column categorical.",
+            )
+    for row in range(max(count - _SUMMARY_ROWS, _MIN_ROWS - 1), count):
         if column := _summary(table, compared, row, slice(row)):
             raise Doubt(
                 f"{column.place(row)} is in a row that seems to hold totals or averages.",
@@ -142,29 +163,50 @@ def _summary(table: Table, compared: list[Floats], row: int, others: slice) -> C
         is_called = _SUMMARY.fullmatch(cells.folded(text)) and (column.cells == text).sum() == 1
         if is_called and (near or not all(texts.values())):
             return column
-    if 2 * sum(sums) >= len(sums) > 0 or 2 * sum(means) > len(means) > 1 < sum(means):
+    mostly_sums = any(sums) and 2 * sum(sums) >= len(sums)
+    mostly_means = sum(means) >= 2 and 2 * sum(means) > len(means)
+    if mostly_sums or mostly_means:
         return next(column for column, text in texts.items() if cells.is_number(text))
     return None
 
 
-def check_sentinel(column: Column, values: Floats, reading: Reading) -> None:
-    """Ask about a lowest or highest number such as −999 that stands far from all the others."""
+def sentinel_in(values: Floats) -> float | None:
+    """A lowest or highest number such as −999, if it stands far from the ordinary ones or alone below 0."""
     present = values[~np.isnan(values)]
-    if "none" in reading.missing_in(column.name) or not len(present):
-        return
-    for extreme in (present.min(), present.max()):
-        text = cells.text_of(extreme)
-        others = present[present != extreme] if _NINES.fullmatch(text) else present[:0]
-        if not len(others) or others.min() == others.max():
+    for extreme in (present.min(), present.max()) if len(present) else ():
+        if not _is_code(extreme):
             continue
-        is_far = np.abs(others - extreme).min() > 3 * (others.max() - others.min())
-        if is_far or extreme < 0 <= others.min():
-            missing, real = (shlex.quote(f"{column.name}={value}") for value in (text, "none"))
-            raise Doubt(
-                f"{column.place(int(np.argmax(values == extreme)))} is far from the column's other numbers.",
-                f"If it stands for no value, give --missing {missing}. If it is real, give --missing {real}.",
-                f"If it stands for no value, pass missing=[{text}]. If it is real, pass missing=['none'].",
-            )
+        # Codes such as 998 and 999 come in families.
+        ordinary = [value for value in np.unique(present) if not _is_code(value)]
+        if len(ordinary) < 2:
+            continue
+        least, most = ordinary[0], ordinary[-1]
+        if max(least - extreme, extreme - most) > 3 * (most - least) or extreme < 0 <= least:
+            return float(extreme)
+    return None
+
+
+def _is_code(value: float) -> bool:
+    return _CODE_FOR_MISSING.fullmatch(cells.text_of(value)) is not None
+
+
+def check_sentinel(column: Column, field: Numbers | Times, values: Floats) -> None:
+    """Ask about a number or a date that may stand for no value."""
+    if "none" in field.missing:
+        return
+    if isinstance(field, Times):
+        text, rows = _LAST_DAY, np.floor(values) == cells.days(_LAST_DAY, "iso")
+    elif (sentinel := sentinel_in(values)) is not None:
+        text, rows = cells.text_of(sentinel), values == sentinel
+    else:
+        return
+    if rows.any():
+        missing, real = (shlex.quote(f"{column.name}={value}") for value in (text, "none"))
+        raise Doubt(
+            f"{column.place(int(rows.argmax()))} is far from the column's other values.",
+            f"If it stands for no value, give --missing {missing}. If it is real, give --missing {real}.",
+            f"If it stands for no value, pass missing=[{text!r}]. If it is real, pass missing=['none'].",
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,74 +216,93 @@ class Notation:
     table: Table
     reading: Reading
 
-    def of_numbers(self, column: Column, field: Numbers, *, any_scale: bool = False) -> Numbers:
+    def of_numbers(self, column: Column, field: Numbers, *, is_feature: bool = False) -> Numbers:
         """Set a column's decimal mark and its cells for no value. Any in `field` are the certified file's.
 
-        With `any_scale`, a factor of 1,000 in every one of its numbers would change nothing.
+        `is_feature` says that it is yet to be standardised, so that a factor in all its cells does no harm.
         """
-        missing = {*field.missing, *self.reading.missing_in(column.name)} - cells.MISSING
-        field = structs.replace(field, missing=tuple(sorted(missing)))
+        field = structs.replace(field, missing=self._missing(field))
         if column.kind in "iufm":
             return field
-        mark = (
-            self.reading.decimal or _mark_shown(column.sample()) or self._mark(column, field.mark, any_scale)
-        )
-        return structs.replace(field, mark=mark)
+        shown = self.reading.decimal or _mark_shown(column.sample())
+        return structs.replace(field, mark=shown or self._mark(column, field, is_feature))
 
     def of_times(self, column: Column, field: Times) -> Times:
         """Set the form of a column's dates, and their century. Those of `field` are the certified file's."""
+        first_year = self.reading.first_year or field.first_year
+        field = structs.replace(field, first_year=first_year, missing=self._missing(field))
         forms = [] if column.kind == "M" else date_forms(column)
-        if len(forms) > 1 and self.reading.day_first is not None:
+        if self.reading.day_first is not None:
             forms = [form for form in forms if form.startswith("%d") == self.reading.day_first] or forms
-        elif field.form in forms or not forms:
-            return structs.replace(field, first_year=self.reading.first_year or field.first_year)
-        field = structs.replace(field, form=forms[0], first_year=self.reading.first_year or field.first_year)
+        if not forms or field.form in forms:
+            # Nothing speaks against the form that it has.
+            return field
         distinct, codes = column.distinct()
-        read = np.array([[cells.days(cell, form) for cell in distinct] for form in forms], np.float64)
-        if (differs := np.abs(read[0] - read[-1]) > 0).any():
+        days, swapped = (
+            np.array([cells.days(cell, form) for cell in distinct], np.float64)
+            for form in (forms[0], forms[0].translate(_SWAP_DAY_AND_MONTH) if "%m" in forms[0] else forms[0])
+        )
+        # Either every date fits both forms, or some fit only the one and some only the other.
+        doubtful = np.abs(days - swapped) > 0 if len(forms) > 1 else np.isnan(days) & ~np.isnan(swapped)
+        if doubtful.any() and self.reading.day_first is None:
             raise Doubt(
-                f"{column.place(int(differs[codes].argmax()))} could have the day or the month first.",
+                f"{column.place(int(doubtful[codes].argmax()))} could have the day or the month first.",
                 "Say which with --day-first or --month-first.",
             )
-        if "%y" in field.form and self.reading.first_year is None and _spans_centuries(read[0]):
+        if "%y" in forms[0] and self.reading.first_year is None and _spans_centuries(days):
             raise Doubt(
-                f"{column.place(int(np.nanargmax(read[0][codes])))} could lie in either century.",
+                f"{column.place(int(np.nanargmax(days[codes])))} could lie in either century.",
                 "Give the earliest year that the file can mean, as in --first-year 1930.",
             )
-        return field
+        return structs.replace(field, form=forms[0])
 
-    def _mark(self, column: Column, certified: Mark | None, any_scale: bool) -> Mark | None:
+    def _missing(self, field: Numbers | Times) -> tuple[str, ...]:
+        return tuple(sorted({*field.missing, *self.reading.missing_in(field.name)}))
+
+    def _mark(self, column: Column, field: Numbers, is_feature: bool) -> Mark | None:
         distinct, codes = column.distinct()
         if shown := _mark_shown(distinct):
             return shown
-        either = np.array([len(_marks_in(cell)) == 2 for cell in distinct])
-        if not either.any():
-            return certified
-        hints = self._marks_shown | ({certified} if certified else set())
-        if len(hints) == 1:
-            return hints.pop()
-        doubtful = [cells.unit_split(text)[0] for text in itertools.compress(distinct, either)]
-        mark: Mark = "," if "," in doubtful[0] else "."
-        # Between commas a point is a decimal mark, unless the numbers are as round as prices.
-        is_usual = (
-            mark == "." and self.table.delimiter == "," and not all(each[-1] == "0" for each in doubtful)
+        fits_both = np.array([len(_marks_in(cell)) == 2 for cell in distinct])
+        if not fits_both.any():
+            return field.mark
+        doubtful = [cells.unit_split(text)[0] for text in itertools.compress(distinct, fits_both)]
+        has_whole_numbers = bool((np.abs(readable_numbers(column.taken(~fits_both[codes]), ".")) > 0).any())
+        if mark := self._implied_mark(field, doubtful, has_whole_numbers, is_feature):
+            return mark
+        raise Doubt(
+            f"{column.place(int(fits_both[codes].argmax()))} could be a decimal or have thousands.",
+            "Name the decimal mark with --decimal . or --decimal ,",
         )
-        unmarked = np.abs(readable_numbers(column.taken(~either[codes]), mark)) > 0
-        is_harmless = any_scale and not unmarked.any() and (mark == "." or self.table.delimiter == ";")
-        if hints or not (is_usual or is_harmless):
-            raise Doubt(
-                f"{column.place(int(either[codes].argmax()))} could be a decimal or have thousands.",
-                "Name the decimal mark with --decimal . or --decimal ,",
-            )
-        return mark
+
+    def _implied_mark(
+        self, field: Numbers, doubtful: list[str], has_whole_numbers: bool, is_feature: bool
+    ) -> Mark | None:
+        """The decimal mark of numbers such as 250.000, if something outside their column leaves no doubt."""
+        written: Mark = "," if "," in doubtful[0] else "."
+        elsewhere, delimiter = self._mark_elsewhere, self.table.delimiter
+        if field.mark:
+            # A later file is written as the certified one was, unless its other columns are not.
+            return field.mark if elsewhere in (None, field.mark) else None
+        if elsewhere not in (None, written):
+            # This file writes its decimals otherwise, so these are thousands.
+            return elsewhere
+        if is_feature and not has_whole_numbers and (written == "." or delimiter == ";"):
+            # The two readings give the same features.
+            return written
+        is_money = cells.is_sign(field.unit) and field.unit != "%"
+        if is_money or 2 * sum(text.endswith("00") for text in doubtful) > len(doubtful):
+            # Prices are round, and seldom have three decimals.
+            return None
+        is_usual = written == "." and delimiter == ","
+        return written if is_usual or (is_feature and elsewhere == written) else None
 
     @functools.cached_property
-    def _marks_shown(self) -> set[Mark]:
+    def _mark_elsewhere(self) -> Mark | None:
         """The decimal mark that the table's columns agree on, if any. A note such as "1,2" says nothing."""
         samples = (column.sample() for column in self.table.columns)
-        marks = {_mark_shown(sample) for sample in samples if _share_of_numbers(sample) > NEARLY_ALL}
-        shown = set(filter(None, marks))
-        return shown if len(shown) == 1 else set()
+        marks = {_mark_shown(sample) for sample in samples if _share_of_numbers(sample) > NEARLY_ALL} - {None}
+        return marks.pop() if len(marks) == 1 else None
 
 
 def date_forms(column: Column) -> list[str]:

@@ -11,6 +11,7 @@ from nonvacuous.certificates.figures import validated
 from nonvacuous.core.errors import InputError
 from nonvacuous.storage.schema import Categories, Field, Numbers, Scaled, Schema, Times
 from nonvacuous.tables import cells
+from nonvacuous.tables.doubts import sentinel_in
 from nonvacuous.tables.examples import Values, targets_of
 from nonvacuous.tables.labels import class_numbers, counted, labels_of, rows_with, words_for_nothing
 from nonvacuous.tables.ranges import Range, range_around
@@ -43,14 +44,15 @@ def drifts(schema: Schema, notes: Mapping[str, Any], source: Source, values: Val
         column = source.column(field.name) if isinstance(source, Table) else None
         if column is not None:
             found += _unknown(field, column, each)
-        if isinstance(field, Times):
-            found += _later(field, each[~np.isnan(each)])
-        elif isinstance(field, Scaled):
+        if isinstance(field, Scaled):
             found += _outside(field, ranges.get(field.name) or range_around(field), each, source.lines)
             some = (each[:_MAX_IMAGES] if each.ndim > 1 else each).astype(np.float64)
-            found += _moved(field, some[~np.isnan(some)])
+            present = some[~np.isnan(some)]
+            found += _later(field, present) if isinstance(field, Times) else _moved(field, present)
         if isinstance(field, Numbers) and column is not None:
             found += _gained_percent(field, column)
+            # Only a run with ranges is known to have been asked about such codes.
+            found += _gained_code(field, each) if ranges else ()
     return sorted(found, key=lambda drift: not drift.plainly)
 
 
@@ -92,10 +94,10 @@ def _outside(field: Scaled, allowed: Range, values: NDArray[Any], lines: NDArray
     if count := int(is_outside.any(axis=1).sum()):
         row, place = np.unravel_index(is_outside.argmax(), is_outside.shape)
         value = values.reshape(len(lines), -1)[row, place]
-        how = (
-            f"is far outside the certified range in {count:,} of {len(lines):,} rows: row {lines[row]} has "
-            f"{value:.6g}, against {field.centre:.4g} ± {field.scale:.3g}"
-        )
+        how = f"is far outside the certified range in {count:,} of {len(lines):,} rows"
+        how += f", first in row {lines[row]}"
+        if not isinstance(field, Times):
+            how += f": {value:.6g}, against {field.centre:.4g} ± {field.scale:.3g}"
         yield Drift(field.name, how, True)
 
 
@@ -120,6 +122,12 @@ def _moved(field: Scaled, values: NDArray[np.float64]) -> Iterator[Drift]:
         )
     elif shift > 0.3 + 4 / rows**0.5:
         yield Drift(field.name, f"has moved: {sizes}", False)
+
+
+def _gained_code(field: Numbers, values: NDArray[np.float64]) -> Iterator[Drift]:
+    sentinel = None if "none" in field.missing else sentinel_in(values)
+    if sentinel is not None and (sentinel < 0 or sentinel > field.centre + _FAR * field.scale):
+        yield Drift(field.name, f"has {cells.text_of(sentinel)}, which may stand for no value", True)
 
 
 def _gained_percent(field: Numbers, column: Column) -> Iterator[Drift]:

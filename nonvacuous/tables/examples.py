@@ -103,7 +103,11 @@ def in_notation_of(schema: Schema, source: Source, reading: Reading) -> Schema:
         if isinstance(field, Numbers):
             field = notation.of_numbers(column, field)
         elif isinstance(field, Times):
-            field = notation.of_times(column, field)
+            # A year of two digits is within fifty of the certified ones, unless those had two themselves.
+            near = min(max(1920 + round(field.centre / 365.25), 1000), 9000)
+            field = notation.of_times(
+                column, field if "%y" in field.form else structs.replace(field, first_year=near)
+            )
         fields.append(field)
     labels = source.find(schema.label or "")
     target = notation.of_numbers(labels, schema.target) if labels and schema.target else schema.target

@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,14 +37,14 @@ class Grid(NamedTuple):
 
     Attributes:
         row_count: About how many there are.
-        packed: Turns some cells of one column into a Series.
+        packed: Makes so many columns from blocks of cells, each of which holds whole rows end to end.
         delimiter: What separates the cells, if it is delimited text.
     """
 
     path: Path
     rows: Iterator[Row]
     row_count: int
-    packed: Callable[[Sequence[Any]], pd.Series]
+    packed: Callable[[Iterator[list[Any]], int], list[pd.Series]]
     delimiter: str | None = None
 
 
@@ -55,6 +54,9 @@ def table_in(grid: Grid, layout: Layout, known_names: Sequence[str]) -> Table:
     if not start:
         raise InputError(f"{grid.path} is empty.")
     sample = [list(map(text_of, row.cells)) for row in start]
+    header_rows = layout.header_rows or 1
+    # The names show which row is the header only if it is one row.
+    known_names = known_names if header_rows == 1 else ()
     titles = _count_titles(sample, known_names) if layout.skip is None else 0
     notices = [f"Row {row.line} is a title, not an example." for row in start[:titles]]
     if titles and grid.delimiter and layout.delimiter is None and not known_names:
@@ -71,9 +73,11 @@ def table_in(grid: Grid, layout: Layout, known_names: Sequence[str]) -> Table:
     elif layout.header is None and any(map(is_number, top.cells)):
         notices.append(f"Row {top.line} is taken for the header. If it is an example, say --no-header.")
 
-    above = titles + ((layout.header_rows or 1) if has_header else 0)
+    above = titles + (header_rows if has_header else 0)
     examples = itertools.islice(itertools.chain(start, grid.rows), above, None)
-    names = [cell.strip() for cell in top.cells] if has_header else [str(n + 1) for n in range(width)]
+    names = (
+        _names(top.cells, sample[titles + 1 : above]) if has_header else [str(n + 1) for n in range(width)]
+    )
     columns = _columns(grid._replace(rows=examples), top, names, layout.skip_last or 0)
     layout = structs.replace(layout, header=has_header)
     return Table(grid.path, columns, layout, grid.delimiter, tuple(notices))
@@ -89,6 +93,9 @@ def _count_titles(sample: list[list[str]], known_names: Sequence[str]) -> int:
     known = [count_known(cells, known_names) for cells in sample]
     if any(known):
         return known.index(max(known))
+    # Margins and trailing delimiters are no part of the table's width.
+    used = {place for cells in sample for place, cell in enumerate(cells) if cell.strip()}
+    sample = [[cell for place, cell in enumerate(cells) if place in used] for cells in sample]
     width = max(statistics.multimode(map(len, sample)))
 
     def is_title(cells: list[str]) -> bool:
@@ -103,6 +110,15 @@ def _count_titles(sample: list[list[str]], known_names: Sequence[str]) -> int:
         return (sparse or len(cells) < width - 1) and not is_number(filled[0])
 
     return next((place for place, cells in enumerate(sample) if not is_title(cells)), 0)
+
+
+def _names(first: list[str], further: list[list[str]]) -> list[str]:
+    """A header's names: those of its first row, unless that only has headings above some of the last's."""
+    upper = [cell.strip() for cell in first]
+    last = further[-1] if further and len(further[-1]) == len(first) else first
+    pairs = list(zip(upper, map(str.strip, last), strict=True))
+    has_gaps = any(below and not above for above, below in pairs)
+    return [below or above for above, below in pairs] if has_gaps else upper
 
 
 def _one_for_each_column(sample: list[list[str]], delimiter: str | None, layout: Layout) -> list[str]:
@@ -126,18 +142,20 @@ def _columns(grid: Grid, top: Row, names: list[str], skip_last: int) -> tuple[Co
     ahead, rows = itertools.tee(grid.rows)
     # The rows at the end need not fit the header, so they are dropped first.
     rows = (row for _, row in zip(itertools.islice(ahead, skip_last, None), rows, strict=False))
-    lines = []
-    pieces: list[list[pd.Series]] = [[] for _ in names]
-    while block := list(itertools.islice(rows, max(1024, _BLOCK_CELLS // len(names)))):
-        lines.append(np.array([row.line for row in block]))
-        even = (row.cells if len(row.cells) == len(names) else _evened(grid.path, row, top) for row in block)
-        for parts, cells in zip(pieces, zip(*even, strict=True), strict=True):
-            parts.append(grid.packed(cells))
+    lines: list[int] = []
+
+    def next_block() -> list[Any]:
+        block = []
+        for row in itertools.islice(rows, max(1024, _BLOCK_CELLS // len(names))):
+            lines.append(row.line)
+            block += row.cells if len(row.cells) == len(names) else _evened(grid.path, row, top)
+        return block
+
+    columns = grid.packed(iter(next_block, []), len(names))
     if not lines:
         raise InputError(f"{grid.path} has no rows below its header.")
-    blank = Column(grid.path, "", pd.Series(), np.concatenate(lines))
-    joined = (pd.concat(parts, ignore_index=True) for parts in pieces)
-    return tuple(replace(blank, name=name, cells=cells) for name, cells in zip(names, joined, strict=True))
+    numbered = np.array(lines)
+    return tuple(Column(grid.path, name, cells, numbered) for name, cells in zip(names, columns, strict=True))
 
 
 def _evened(path: Path, row: Row, top: Row) -> list[str]:

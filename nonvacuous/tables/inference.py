@@ -3,7 +3,7 @@
 import collections
 import datetime
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -54,7 +54,7 @@ def learn_schema(source: Source, rows: Rows, groups: Groups, reading: Reading) -
     # Arrays are written by programs, which do not vary their spelling.
     if reading.exact_labels or not isinstance(source, Table):
         matching = "exact"
-    classes = () if reading.quantity else classes_in(labels, matching, len(np.unique(units)))
+    classes = () if reading.quantity else classes_in(labels, matching, units)
     if not isinstance(source, Table):
         columns, unused = _array_fields(source.x, rows, units)
         return Schema(label, classes, matching, columns, shape=source.x.shape[1:], left_out=unused)
@@ -73,13 +73,15 @@ def learn_schema(source: Source, rows: Rows, groups: Groups, reading: Reading) -
     )
 
 
-def type_of(column: Column) -> Measured | None:
+def type_of(column: Column, missing: Collection[str] = ()) -> Measured | None:
     """What a column's cells are, with any unit but no statistics; or None for categories."""
     if column.declared in ("category", "bytes", "lists") or column.kind == "b":
         return None
     if column.kind in "iufMm":
         return _TYPED.get(column.kind, Numbers)(column.name)
-    sample = column.sample()
+    sample = [
+        cell for cell in column.sample() if not missing or cells.by_value(cells.text_of(cell)) not in missing
+    ]
     texts = list(map(cells.text_of, sample))
 
     def share(is_one: Callable[[Any], bool]) -> float:
@@ -113,7 +115,7 @@ class _Learner:
         if column.declared == "bytes":
             return "it holds bytes"
         known = column.taken(self.rows)
-        kind = None if as_text else type_of(known)
+        kind = None if as_text else type_of(known, self.notation.reading.missing_in(column.name))
         if kind is None:
             return self._categories(known)
         if isinstance(kind, Numbers) and column.declared == "text":
@@ -121,7 +123,7 @@ class _Learner:
             codes = self._categories(known)
             if isinstance(codes, Categories) and (codes.absent or 0) < 1 - NEARLY_ALL:
                 return codes
-        return self._measured(column, kind)
+        return self._measured(column, known, kind)
 
     def target(self, column: Column) -> Numbers:
         kind = type_of(column.taken(self.rows))
@@ -130,7 +132,7 @@ class _Learner:
                 f"The label {column.name!r} does not hold numbers, which this risk needs. Is --label right?"
             )
         target = self.notation.of_numbers(column, kind)
-        check_sentinel(column, values_of(column, target), self.notation.reading)
+        check_sentinel(column, target, values_of(column, target))
         return target
 
     def _categories(self, known: Column) -> Categories | Reason:
@@ -143,32 +145,24 @@ class _Learner:
         codes = merged[codes]
         if disclosure.is_named_as_identifier(known.name, len(keys)):
             return _IDENTIFIES
-        if all(map(cells.is_missing, keys)):
-            return "it holds only blanks or errors"
-        if len(keys) == 1:
-            return "it never varies"
+        if disclosure.hardly_varies(codes, self.units):
+            return disclosure.TOO_FEW
         counts = np.bincount(codes) * disclosure.shared_by_enough(codes, self.units)
         kept = sorted(code for code in np.argsort(-counts, kind="stable")[:MAX_CATEGORIES] if counts[code])
         if not kept:
-            return f"none of its values is shared by {self._enough}"
+            return f"none of its values is shared by {disclosure.MIN_UNITS} of the prior's rows or groups"
         absent = 1 - int(counts[kept].sum()) / len(codes)
         return Categories(known.name, tuple(keys[kept]), matching, absent)
 
-    def _measured(self, column: Column, field: Measured) -> Measured | Reason:
-        known = column.taken(self.rows)
+    def _measured(self, column: Column, known: Column, field: Measured) -> Measured | Reason:
         if isinstance(field, Times):
             field = self.notation.of_times(column, field)
         if isinstance(field, Numbers):
             if reason := self._as_identifier(known):
                 return reason
-            field = self.notation.of_numbers(column, field, any_scale=True)
+            field = self.notation.of_numbers(column, field, is_feature=True)
         values = values_of(known, field)
-        filled = ~np.isnan(values)
-        if disclosure.too_few(filled, self.units):
-            return f"it is filled in by fewer than {self._enough}"
-        if disclosure.hardly_varies(values[filled], self.units[filled]):
-            return f"it varies in fewer than {self._enough}"
-        return _scaled(field, values)
+        return disclosure.TOO_FEW if disclosure.would_disclose(values, self.units) else _scaled(field, values)
 
     def _as_identifier(self, known: Column) -> Reason | None:
         """The reason to leave out a column of whole numbers that name rows or people."""
@@ -182,10 +176,6 @@ class _Learner:
         if disclosure.is_named_as_identifier(known.name, len(np.unique(values))):
             return _IDENTIFIES
         return _NUMBERS_ROWS if disclosure.is_numbering(known.name, values, rows, units) else None
-
-    @property
-    def _enough(self) -> str:
-        return f"{disclosure.MIN_UNITS} of the prior's {'groups' if self.notation.reading.group else 'rows'}"
 
 
 def _table_fields(table: Table, learner: _Learner, label: str) -> tuple[tuple[Field, ...], dict[str, Reason]]:
@@ -227,7 +217,7 @@ def _array_fields(
     for place, feature in enumerate(x.reshape(len(x), -1).T):
         field, values = Numbers(str(place)), feature[rows]
         if disclosure.hardly_varies(values, units):
-            left_out[field.name] = f"it varies in fewer than {disclosure.MIN_UNITS} of the prior's rows"
+            left_out[field.name] = disclosure.TOO_FEW
         elif (values % 1 == 0).all() and disclosure.is_numbering("", values.astype(np.float64), rows, units):
             left_out[field.name] = _NUMBERS_ROWS
         fields.append(field if field.name in left_out else _scaled(field, values))

@@ -13,7 +13,7 @@ from nonvacuous.core.errors import InputError, abridged
 from nonvacuous.core.examples import NO_CLASS
 from nonvacuous.core.units import Groups, checked_groups
 from nonvacuous.storage.schema import Matching
-from nonvacuous.tables import cells
+from nonvacuous.tables import cells, disclosure
 from nonvacuous.tables.limits import MAX_CLASSES
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import Source
@@ -81,7 +81,9 @@ def rows_with(column: Column, words: Collection[str]) -> NDArray[np.bool_]:
 def dropped_labels(labels: Column, reading: Reading) -> tuple[str, ...]:
     """The cells that stand for no label. Their rows are refused, unless the user said to drop them."""
     kept = cells.MISSING if reading.missing_labels == "keep" else ()
-    words = words_for_nothing(labels, kept) | (set(reading.missing_in(labels.name)) - {"none"})
+    # What is dropped decides the split, so one odd label among country codes must not change it.
+    always = _RARELY_NAMES if reading.missing_labels == "drop" else frozenset()
+    words = words_for_nothing(labels, kept) | always | (set(reading.missing_in(labels.name)) - {"none"})
     absent = rows_with(labels, words)
     if reading.missing_labels != "drop" or absent.all():
         refuse_unlabelled(labels, absent)
@@ -132,8 +134,8 @@ def has_fractions(texts: Collection[str]) -> bool:
     return any(re.fullmatch(r"-?\d+\.\d+", cells.by_value(text)) for text in texts)
 
 
-def classes_in(labels: Column, matching: Matching, units: int) -> tuple[str, ...]:
-    """List the classes of so many rows or groups, each in its commonest spelling: numbers first, by value."""
+def classes_in(labels: Column, matching: Matching, units: disclosure.Units) -> tuple[str, ...]:
+    """List the classes of the prior's rows, each in its commonest spelling: numbers first, by value."""
     key = cells.KEYS[matching]
     spelt: dict[str, str] = {}
     for text, _ in counts_of(labels).most_common():
@@ -142,17 +144,22 @@ def classes_in(labels: Column, matching: Matching, units: int) -> tuple[str, ...
     subject = f"In the prior's {len(labels.lines):,} rows, the label {labels.name!r}".removesuffix(" ''")
     if len(spelt) < 2:
         raise InputError(f"{subject} is always {next(iter(spelt.values()))!r}: one class.")
-    if len(spelt) > min(MAX_CLASSES, max(10, units // 2)):
+    if len(spelt) > min(MAX_CLASSES, max(10, len(pd.unique(units)) // 2)):
         raise InputError(
             f"{subject} has {len(spelt):,} different values, but the error is about at most "
             f"{MAX_CLASSES:,} classes that recur. Is --label right? {QUANTITY}"
         )
+    # A rare label may be a note about someone. A number is none, and the two commonest are the question.
+    is_common = disclosure.shared_by_enough(
+        class_numbers(labels, matching, list(spelt.values())).astype(np.intp), units
+    )
+    kept = [name for rank, name in enumerate(spelt) if rank < 2 or is_common[rank] or cells.is_number(name)]
 
     def order(name: str) -> tuple[bool, float, str]:
         value = cells.number(cells.unit_split(name)[0], ".") if cells.is_number(name) else None
         return value is None, value or 0, name
 
-    return tuple(spelt[name] for name in sorted(spelt, key=order))
+    return tuple(spelt[name] for name in sorted(kept, key=order))
 
 
 def class_numbers(labels: Column, matching: Matching, classes: Sequence[str]) -> NDArray[np.int32]:

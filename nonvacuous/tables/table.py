@@ -23,6 +23,7 @@ Codes = NDArray[np.intp]
 Declared = Literal["category", "text", "bytes", "lists"]
 
 _SAMPLE_CELLS = 1000
+_SEARCHED_CELLS = 20_000
 _SHOWN_CHARACTERS = 40
 
 
@@ -62,8 +63,8 @@ class Column:
 
     def texts(self) -> tuple[list[str], Codes]:
         """The different cells as names, such as those of classes."""
-        if self.kind in "fM" and isinstance(self.cells.dtype, pd.ArrowDtype):
-            # Python would widen a float32 first, and name it by all the digits that gives.
+        if self.kind != "U" and isinstance(self.cells.dtype, pd.ArrowDtype):
+            # Arrow names its own types. Python would widen a float32, and give it further digits.
             texts = pd.arrays.ArrowExtensionArray(pa.array(self.cells).cast(pa.string()))
             return replace(self, cells=pd.Series(texts)).texts()
         cells, codes = self.distinct()
@@ -71,7 +72,7 @@ class Column:
 
     def sample(self) -> list[Any]:
         """Up to about a thousand cells that are not missing, from all over the column."""
-        filled = self.cells.dropna()
+        filled = self.cells.iloc[:: max(1, len(self.cells) // _SEARCHED_CELLS)].dropna()
         filled = filled[filled != ""] if self.kind in "OU" else filled
         spread = filled.iloc[:: max(1, len(filled) // _SAMPLE_CELLS)]
         return [cell for cell in spread.tolist() if not (isinstance(cell, str) and is_missing(cell))]
@@ -152,10 +153,25 @@ def table_of_frame(frame: pd.DataFrame, name: str) -> Table:
     lines = np.arange(len(frame))
     columns = []
     for title, cells in frame.items():
+        cells = _plainly_stored(cells)
         declared = _declared(cells)
         readable = pd.Series(np.nan, cells.index) if declared in ("bytes", "lists") else cells
         columns.append(Column(Path(name), str(title).strip(), readable, lines, declared))
     return Table(Path(name), tuple(columns), Layout(header=True))
+
+
+def _plainly_stored(cells: pd.Series) -> pd.Series:
+    """The same values, in a kind of storage that every operation of pandas and Arrow takes."""
+    dtype = cells.dtype
+    if isinstance(dtype, pd.SparseDtype):
+        return cells.sparse.to_dense()
+    if isinstance(dtype, np.dtype) and not dtype.isnative:
+        return cells.astype(dtype.newbyteorder())
+    if isinstance(dtype, pd.ArrowDtype) and (
+        pa.types.is_dictionary(dtype.pyarrow_dtype) or dtype.pyarrow_dtype == pa.string_view()
+    ):
+        return pa.array(cells.array).to_pandas()
+    return cells
 
 
 def _declared(cells: pd.Series) -> Declared | None:

@@ -19,6 +19,7 @@ from typing import Any
 
 import chardet
 import clevercsv
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from msgspec import structs
@@ -207,5 +208,11 @@ def _check_nothing_swallowed(path: Path, row: Row, last_line: int, delimiter: st
         )
 
 
-def _packed(cells: Sequence[str]) -> pd.Series:
-    return pd.Series(pd.arrays.ArrowExtensionArray(pa.array(cells, pa.string())), copy=False)
+def _packed(blocks: Iterator[list[str]], width: int) -> list[pd.Series]:
+    pieces: list[list[pa.Array]] = [[] for _ in range(width)]
+    for block in blocks:
+        cells = pa.array(block, pa.string())
+        for place, parts in enumerate(pieces):
+            parts.append(cells.take(np.arange(place, len(cells), width)))
+    columns = (pd.arrays.ArrowExtensionArray(pa.chunked_array(parts, pa.string())) for parts in pieces)
+    return [pd.Series(column, copy=False) for column in columns]

@@ -32,7 +32,9 @@ def values_of(column: Column, field: Field) -> NDArray[Any]:
         case Numbers():
             return _numbers(column, field)
         case Times():
-            return _times(column, field)
+            days = _times(column, field)
+            stand_ins = np.array([cells.days(text.upper(), field.form) for text in field.missing], np.float64)
+            return np.where(np.isin(np.floor(days), np.floor(stand_ins)), np.nan, days)
         case Durations():
             return _durations(column)
         case Categories():
@@ -93,7 +95,7 @@ def _plain_numbers(column: Column, mark: Mark | None) -> tuple[Floats, NDArray[n
     """Read at once the numbers that are typed or plainly written. Also give the other cells' rows."""
     if column.kind in "iufm":
         return _widened(pa.array(column.cells)), np.zeros(0, np.intp)
-    if not isinstance(column.cells.array, pd.arrays.ArrowExtensionArray) or column.kind == "M":
+    if not isinstance(column.cells.array, pd.arrays.ArrowExtensionArray) or column.kind in "Mb":
         return np.full(len(column.cells), np.nan), np.arange(len(column.cells))
     texts = pc.cast(pa.array(column.cells), pa.string())
     is_plain = pc.match_substring_regex(texts, rf"^-?\d+([{mark or '.'}]\d+)?([eE][-+]?\d+)?$")

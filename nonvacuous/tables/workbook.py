@@ -1,12 +1,11 @@
 """Reading a sheet of a workbook. Its cells keep their types, and one that shows an error is empty."""
 
-import functools
 import importlib.util
 import pickle
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ def read_workbook(path: Path, layout: Layout, known_names: Sequence[str]) -> Tab
         wanted = f"sheet {layout.sheet!r}" if layout.sheet else "visible sheet"
         raise InputError(f"{path} has no {wanted}. It has {abridged(list(map(repr, sheet['names'])), 10)}.")
     rows = [Row(*row) for row in sheet["rows"] if row[0] > (layout.skip or 0)]
-    grid = Grid(path, iter(rows), len(rows), functools.partial(pd.Series, dtype=object))
+    grid = Grid(path, iter(rows), len(rows), _packed)
     count = len(sheet["names"])
     others = f", one of {count}. --sheet names another" if count > 1 else ""
     notice = f"Reading the sheet {sheet['name']!r}{others}."
@@ -65,6 +64,11 @@ def _read_sheet(path: Path, layout: Layout) -> dict[str, Any]:
     limits.check_unpacked(path, size, len(ended.stdout))
     # Our own program wrote this, and nothing in the workbook can add to it.
     return dict(pickle.loads(ended.stdout))
+
+
+def _packed(blocks: Iterator[list[Any]], width: int) -> list[pd.Series]:
+    cells = [cell for block in blocks for cell in block]
+    return [pd.Series(cells[place::width], dtype=object) for place in range(width)]
 
 
 def _unmerged(table: Table, ranges: list[tuple[Corner, Corner]]) -> Table:

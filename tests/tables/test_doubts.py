@@ -10,7 +10,9 @@ import pytest
 from nonvacuous.recipes.own_data import Settings, prepare_file
 from nonvacuous.storage.schema import Layout
 from nonvacuous.tables.doubts import Doubt
+from nonvacuous.tables.examples import column_values, in_notation_of, read_again
 from nonvacuous.tables.reading import Reading
+from nonvacuous.tables.sources import read_source
 from tests.tables.support import read, standardised
 
 RNG = np.random.default_rng(0)
@@ -139,3 +141,53 @@ def test_a_sentinel_is_asked_about_and_either_answer_is_taken(saved, sentinel):
 def test_a_top_value_of_nines_among_its_like_is_a_number(saved):
     frame = FRAME.assign(area=FRAME.area.mask(FRAME.index < 5, 99))
     assert not prepare_file(saved(frame), Layout(), Reading(), Settings()).schema.columns[1].flag
+
+
+@pytest.mark.parametrize(("delimiter", "prices"), [(";", PRICES + FRAME.area), (",", [299_999, *PRICES[1:]])])
+def test_another_columns_points_do_not_settle_prices(saved, delimiter, prices):
+    path = saved(FRAME.assign(area=FRAME.area + 0.0123, price=with_points(prices)), sep=delimiter)
+    with pytest.raises(Doubt, match="column 'price'"):
+        read(path, quantity=True)
+
+
+def test_dates_that_contradict_each_other_are_asked_about(saved):
+    dates = ["31/01/1980", "30/01/1980", "01/31/1980", *DAYS.dt.strftime("%d/%m/%Y")[3:]]
+    with pytest.raises(Doubt, match="row 4, column 'rooms': '01/31/1980'"):
+        read(saved(FRAME.assign(rooms=dates)))
+
+
+def test_a_later_files_years_of_two_digits_lie_near_the_certified_ones(saved):
+    schema = read(saved(FRAME.assign(rooms=DAYS))).schema
+    later = read_source(saved(FRAME[:1].assign(rooms="25/03/50")))
+    days = column_values(in_notation_of(schema, later, Reading()), later)[0]
+    assert pd.to_datetime(days[0], unit="D") == pd.Timestamp("1950-03-25")
+
+
+def test_headings_above_some_names_give_way_to_the_names(saved):
+    path = saved("Flat,Jane Doe,\n" + FRAME.to_csv(index=False))
+    found = read(path, header_rows=2)
+    assert (found.schema.label, "Jane" in found.said, len(found.y)) == ("sold", False, ROWS)
+    np.testing.assert_array_equal(read_again(found.schema, path)[0].x, found.x)
+
+
+def test_subtotals_are_asked_about(saved):
+    with pytest.raises(Doubt, match="row 12, column 'sold': 'Subtotal'"):
+        read(saved(FRAME.assign(sold=FRAME.sold.mask(FRAME.index % 20 == 10, "Subtotal"))))
+
+
+@pytest.mark.parametrize(
+    ("ordinary", "codes"),
+    [(FRAME.area, ["-999", "-888"]), (FRAME.area, ["999", "998"]), (DAYS, ["9999-12-31"])],
+)
+def test_each_code_of_a_family_is_asked_about_and_so_is_the_last_day(saved, ordinary, codes):
+    path = saved(FRAME.assign(area=[*codes, *ordinary.astype(str)[len(codes) :]]))
+    for count, code in enumerate(codes):
+        with pytest.raises(Doubt, match=f"--missing area={code}"):
+            prepare_file(path, Layout(), Reading(missing=tuple(codes[:count])), Settings())
+    x = prepare_file(path, Layout(), Reading(missing=tuple(codes)), Settings()).examples.x
+    assert not x[: len(codes), 1].any()
+
+
+def test_a_word_for_missing_may_fill_most_of_a_column(saved):
+    frame = FRAME.assign(area=FRAME.area.astype(str).mask(FRAME.index % 3 > 0, "unknown"))
+    assert read(saved(frame), missing=("area=unknown",)).schema.columns[1].centre == FRAME.area[::3].mean()

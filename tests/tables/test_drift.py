@@ -56,6 +56,7 @@ def drifts_in(frame):
         ({"age": CERTIFIED.age * 12}, {"age": True}),
         ({"age": CERTIFIED.age / 100}, {"age": True}),
         ({"age": np.nan}, {"age": True}),
+        ({"age": CERTIFIED.age.mask(WHO < 1, -99)}, {"age": True}),
         ({"town": "Rome"}, {"town": True}),
         ({"age": CERTIFIED.age + 15}, {"age": False}),
         ({"age": CERTIFIED.age.mask(WHO < 10)}, {"age": False}),

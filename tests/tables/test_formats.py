@@ -78,6 +78,9 @@ WRITERS = {
         FRAME.set_axis(RNG.permutation(60)).astype({"town": "category"}).to_parquet(path)
     ),
     "float32.parquet": lambda path: FRAME.astype({"size": np.float32}).to_parquet(path),
+    "delta.parquet": lambda path: FRAME.to_parquet(
+        path, use_dictionary=False, column_encoding={"town": "DELTA_BYTE_ARRAY"}
+    ),
     "t.xlsx": lambda path: workbook(FRAME).save(path),
     "t.arff": arff,
 }
@@ -152,7 +155,7 @@ def test_a_merged_range_fills_its_cells_and_errors_are_missing(tmp_path):
     book.save(tmp_path / "t.xlsx")
     found = read(tmp_path / "t.xlsx")
     np.testing.assert_array_equal(found.x, read(table_of_frame(frame, "X")).x)
-    assert "only blanks or errors: column 'lookup'" in found.said
+    assert "column 'lookup'" in found.said
 
 
 def test_a_typed_number_beside_text_is_never_asked_about(tmp_path):
@@ -222,10 +225,11 @@ def test_a_small_file_that_unpacks_hugely_is_refused(tmp_path):
             read_source(tmp_path / name)
 
 
-def test_a_long_text_that_recurs_in_parquet_is_held_once(tmp_path):
+def test_a_long_text_that_recurs_in_parquet_is_refused(tmp_path):
     texts = pa.DictionaryArray.from_arrays(np.zeros(200_000, np.int32), ["x" * 100_000])
     pq.write_table(pa.table({"note": texts}), tmp_path / "t.parquet", store_schema=False)
-    assert read_source(tmp_path / "t.parquet").columns[0].cells.memory_usage(deep=True) < 10**6
+    with pytest.raises(nv.InputError, match="but the limit is"):
+        read_source(tmp_path / "t.parquet")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits the reader's memory.")
@@ -238,3 +242,43 @@ def test_a_stray_far_cell_is_passed_over_or_refused_within_the_limit(tmp_path, c
     book.save(tmp_path / "t.xlsx")
     with pytest.raises(nv.InputError, match=r"the limit of .* stray cell"):
         read_source(tmp_path / "t.xlsx")
+
+
+def test_wide_margins_do_not_make_a_title_of_the_header(tmp_path):
+    FRAME[["label", "size", "count"]].to_excel(tmp_path / "t.xlsx", startcol=4, index=False)
+    (tmp_path / "t.csv").write_text(
+        FRAME[["label", "size", "count"]].to_csv(index=False, lineterminator=",,,,\n")
+    )
+    for name in ("t.xlsx", "t.csv"):
+        assert read(tmp_path / name).y.tolist() == FRAME.label.tolist()
+
+
+def test_a_column_that_only_a_later_part_has_is_read(tmp_path):
+    (tmp_path / "parts").mkdir()
+    FRAME[:30].drop(columns="count").to_parquet(tmp_path / "parts/0.parquet")
+    FRAME[30:].to_parquet(tmp_path / "parts/1.parquet")
+    count = read(tmp_path / "parts").schema.columns[-1]
+    assert (count.name, count.absent) == ("count", 0.5)
+
+
+@pytest.mark.parametrize(("java", "form"), [("yyyyMMdd", "%Y%m%d"), ("yy/MM/dd", "%y/%m/%d")])
+def test_arff_dates_have_the_form_that_they_declare(tmp_path, java, form):
+    rows = FRAME[["seen", "label"]].to_csv(index=False, header=False, date_format=form)
+    head = f'@relation r\n@attribute seen date "{java}"\n@attribute y {{0,1}}\n@data\n'
+    (tmp_path / "t.arff").write_text(head + rows)
+    np.testing.assert_allclose(
+        read(tmp_path / "t.arff").x[:, 0], standardised(FRAME.seen.astype("int64")), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"count": pd.arrays.SparseArray(FRAME["count"])},
+        {"size": FRAME["size"].to_numpy().astype(">f8")},
+        {"town": pd.arrays.ArrowExtensionArray(pa.array(FRAME.town.tolist(), pa.string_view()))},
+        {"town": pd.arrays.ArrowExtensionArray(pa.array(1 * (FRAME.town == "Zürich")).dictionary_encode())},
+    ],
+)
+def test_how_a_frame_stores_a_column_does_not_matter(clean, change):
+    assert examples_of(table_of_frame(FRAME.assign(**change), "X")) == clean

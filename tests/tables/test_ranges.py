@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nonvacuous.storage.schema import Numbers, Schema
+from nonvacuous.storage.schema import Numbers, Schema, Times
 from nonvacuous.tables.ranges import ranges_of
 
 SCHEMA = Schema("y", ("a", "b"), "value", (Numbers("x"),))
@@ -45,3 +45,15 @@ def test_the_range_is_round_and_hides_the_extremes():
     nudged = np.clip(values, values.min() * 1.001, values.max() * 0.999)
     assert range_of(values) == range_of(nudged)
     assert all(float(f"{each:.2g}") == each for each in range_of(values))
+
+
+@pytest.mark.parametrize("name", ["uniform", "exponential"])
+def test_numbers_that_come_near_zero_may_come_nearer(name):
+    rng = np.random.default_rng(0)
+    assert not any(range_of(DRAWS[name](rng, 300)).smallest for _ in range(100))
+
+
+def test_a_date_may_be_later_but_not_by_ages():
+    days = np.arange(20_000.0, 20_365)
+    allowed = ranges_of(Schema("y", ("a", "b"), "value", (Times("x"),)), [days])["x"]
+    assert allowed.excludes(np.array([21_500, 40_000, -330_000])).tolist() == [False, True, True]

@@ -68,6 +68,9 @@ def test_na_is_a_class_or_a_group_among_codes_of_two_letters():
         ("orderId", RNG.choice(10**9, 200)),
         ("Phone number", RNG.choice(10**9, 200)),
         ("patient_id", ROWS // 10),
+        ("medical_record_number", RNG.choice(10**9, 200)[ROWS // 2]),
+        ("patient_full_name", [f"Name{n}" for n in ROWS // 10]),
+        ("Patientenname", [f"Name{n}" for n in ROWS // 10]),
         ("Last name", [f"Name{n}" for n in ROWS // 10]),
     ],
 )
@@ -116,7 +119,7 @@ def test_nothing_that_is_stored_quotes_a_title_a_rare_cell_or_an_extreme(tmp_pat
     (tmp_path / "t.csv").write_text("Secret clinic\n" + frame.to_csv(index=False))
     table = prepare_file(tmp_path / "t.csv", Layout(), Reading(missing_labels="drop"), settings)
     stored = json.dumps([table.schema.describe(), table.notes, table.warnings, table.signs]).lower()
-    assert "not among the prior's rows" in stored
+    assert "too rare among the prior's rows" in stored
     assert "secret" not in stored
     assert "7351" not in stored.replace(table.notes["file_sha256"], "")
 
@@ -127,3 +130,17 @@ def test_an_arrays_feature_that_one_row_has_or_that_numbers_the_rows_is_zero(tmp
     assert {(each.centre, each.scale) for each in table.schema.columns[1:]} == {(0, 1)}
     assert not table.examples.x[table.prior_rows, 1:].any()
     assert "Left out, since it only numbers the rows: column '1'." in table.notes["reading"]
+
+
+@pytest.mark.parametrize("dtype", [bool, int])
+def test_the_names_of_one_hot_columns_that_few_rows_have_are_shown_but_not_stored(dtype):
+    people = pd.get_dummies(pd.Series([f"Doe{n}" for n in ROWS // 2]), dtype=dtype)
+    table = prepare(table_of_frame(pd.concat([FRAME, people], axis=1), "X"), Reading(), Settings())
+    assert "Doe" not in json.dumps([table.schema.describe(), table.notes])
+    assert all(repr(name) in table.said[-1] for name in people)
+
+
+def test_a_rare_label_is_no_class_unless_it_is_a_number_or_one_of_two():
+    assert schema_with(label=FRAME.label.mask(ROWS < 4, "no (Jane Doe withdrew)")).classes == ("no", "yes")
+    assert schema_with(label=np.where(ROWS < 4, 7, ROWS % 2)).classes == ("0", "1", "7")
+    assert schema_with(label=np.where(ROWS < 4, "yes", "no")).classes == ("no", "yes")

@@ -47,7 +47,8 @@ def assert_holds_the_images(path, **options):
     [LABELS, LABELS[:, None] + 7.0, np.eye(3)[LABELS], np.array(["A", "a", "b"])[LABELS]],
     ids=["numbers", "a column of floats", "one-hot", "text"],
 )
-def test_archives(tmp_path, names, labels):
+def test_archives(tmp_path, monkeypatch, names, labels):
+    monkeypatch.setattr("nonvacuous.tables.disclosure.MIN_UNITS", 1)
     np.savez_compressed(tmp_path / "a.npz", **dict(zip(names, (IMAGES, labels), strict=True)))
     assert_holds_the_images(tmp_path / "a.npz")
 
