@@ -74,8 +74,8 @@ class Bench(NamedTuple):
         turns = [[measure(source) for source in self.sources] for _ in range(self.repeats)]
         return min(turn[0] for turn in turns), min(turn[1] for turn in turns)
 
-    def csv(self, rows: int, features: int, seed: int) -> str:
-        """Write normal features with four decimals, and a noisy linear label. Returns the file's name."""
+    def csv(self, rows: int, features: int, seed: int, form: str = "%.4f") -> str:
+        """Write normal features in this form, and a noisy linear label. Returns the file's name."""
         rng = np.random.default_rng(seed)
         weights = rng.normal(size=features)
         name = f"{rows}x{features}-{seed}.csv"
@@ -84,7 +84,7 @@ class Bench(NamedTuple):
             for start in range(0, rows, _ROWS_AT_ONCE):
                 x = rng.normal(size=(min(_ROWS_AT_ONCE, rows - start), features))
                 y = x @ weights + rng.normal(size=len(x)) > 0
-                np.savetxt(file, np.column_stack([x, y]), fmt=["%.4f"] * features + ["%d"], delimiter=",")
+                np.savetxt(file, np.column_stack([x, y]), fmt=[form] * features + ["%d"], delimiter=",")
         return name
 
 
@@ -121,7 +121,8 @@ def second_table(bench: Bench) -> tuple[str, Table]:
 
 def large_csv(bench: Bench) -> tuple[str, Table]:
     rows = 2000 if bench.quick else 1_000_000
-    file = bench.csv(rows, 50, seed=0)
+    # Every digit of a float64, as pandas writes it.
+    file = bench.csv(rows, 50, seed=0, form="%.17g")
     megabytes = (bench.place / file).stat().st_size / 1e6
     title = f"`certify` on a large CSV, with an empty cache: {rows:,} rows, 50 features, {megabytes:,.0f} MB"
     return title, _side_by_side(bench, ["certify", file])

@@ -211,16 +211,17 @@ def _checked(parsed: Parsed, settings: Settings) -> Prepared:
     schema, groups = parsed.schema, parsed.groups
     risk = settings.risk_for(schema)
     examples = Examples(features_of(schema, parsed.values), parsed.targets)
+    on_rare_classes = _unknown_classes(parsed, risk)
     notes: dict[str, Any] = {
         "file": parsed.labels.path.resolve().name,
-        "reading": [*parsed.reading, *_unknown_classes(parsed, risk)],
+        "reading": [*parsed.reading, *on_rare_classes],
         "ranges": ranges_of(schema, parsed.values),
     }
     signs, warnings = findings(parsed.observed, examples, groups, risk)
     if parsed.unlabelled:
         left_out = f"Rows without a label were left out: {parsed.unlabelled:,}."
         warnings += (f"{left_out} The bound is only about rows that have one.",)
-    said = (*notes["reading"], *parsed.private)
+    said = (*parsed.in_full, *on_rare_classes)
     return Prepared(schema, examples, groups, parsed.prior_rows, notes, warnings, signs, said)
 
 

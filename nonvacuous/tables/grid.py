@@ -145,7 +145,7 @@ def _columns(grid: Grid, top: Row, names: list[str], skip_last: int) -> tuple[Co
     lines: list[int] = []
 
     def next_block() -> list[Any]:
-        block = []
+        block: list[Any] = []
         for row in itertools.islice(rows, max(1024, _BLOCK_CELLS // len(names))):
             lines.append(row.line)
             block += row.cells if len(row.cells) == len(names) else _evened(grid.path, row, top)

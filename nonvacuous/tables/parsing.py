@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nonvacuous.core.examples import Rows
 from nonvacuous.core.units import Groups, prior_rows
 from nonvacuous.storage.schema import Numbers, Schema, Times
-from nonvacuous.tables.description import describe_left_out, describe_reading
+from nonvacuous.tables.description import describe_reading
 from nonvacuous.tables.disclosure import without_rare_names
 from nonvacuous.tables.doubts import check_rows, check_sentinel
 from nonvacuous.tables.examples import Values, column_values, labelled, targets_of
@@ -28,7 +28,7 @@ class Parsed(NamedTuple):
         labels, targets: The labels as they were written, and as class numbers or quantities.
         unlabelled: How many rows were dropped for want of a label.
         reading: Sentences on how the file was understood, which a run may store.
-        private: Further ones, with the names that a run must not store.
+        in_full: The same for its owner, with the columns' names that a run must not store.
     """
 
     schema: Schema
@@ -40,7 +40,7 @@ class Parsed(NamedTuple):
     targets: NDArray[Any]
     unlabelled: int
     reading: list[str]
-    private: list[str]
+    in_full: list[str]
 
 
 def parse(whole: Source, reading: Reading, key: jax.Array, share: float) -> Parsed:
@@ -61,7 +61,6 @@ def parse(whole: Source, reading: Reading, key: jax.Array, share: float) -> Pars
             if isinstance(field, Numbers | Times):
                 check_sentinel(source.column(field.name), field, each)
     schema = structs.replace(learnt, dropped_labels=dropped, left_out=left_out)
-    unnamed = {name: reason for name, reason in learnt.left_out.items() if name not in left_out}
     return Parsed(
         schema,
         rows,
@@ -72,5 +71,5 @@ def parse(whole: Source, reading: Reading, key: jax.Array, share: float) -> Pars
         targets=targets_of(schema, source),
         unlabelled=len(whole.lines) - len(source.lines),
         reading=list(describe_reading(source, schema)),
-        private=list(describe_left_out(unnamed)),
+        in_full=list(describe_reading(source, learnt)),
     )
