@@ -23,7 +23,7 @@ from nonvacuous.certificates.kinds.draws import DEFAULT_DRAWS
 from nonvacuous.core.errors import InputError, check_choice, checked_amount
 from nonvacuous.core.units import checked_groups, prior_rows
 from nonvacuous.models.registry import rebuild
-from nonvacuous.recipes.own_data import Settings, prepare, trained_run
+from nonvacuous.recipes.own_data import Prepared, Settings, prepare, trained_run
 from nonvacuous.storage.folder import Run
 from nonvacuous.storage.schema import Schema
 from nonvacuous.tables.cells import folded
@@ -35,7 +35,6 @@ from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.table import table_of_frame
 
 try:
-    import narwhals
     from scipy.special import expit, softmax
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils.multiclass import check_classification_targets
@@ -47,12 +46,8 @@ try:
         validate_data,
     )
 
-    from nonvacuous.preprocessing import (
-        check_row_by_row,
-        fitted_preprocessor,
-        preprocessed,
-        refuse_leaking_callers,
-    )
+    from nonvacuous.callers import Callers, callers_of_a_copy, refuse_leaking_callers
+    from nonvacuous.preprocessing import Preprocessing, as_pandas, fit_preprocessing
 except ImportError as error:
     raise InputError("These estimators need scikit-learn: pip install 'nonvacuous[sklearn]'") from error
 
@@ -84,15 +79,29 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
     allow_drift: bool
     certificate_: Certificate
     run_: Run
+    _preprocessing: Preprocessing | None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
+    def __sklearn_clone__(self) -> Self:
+        copy: Self = super().__sklearn_clone__()
+        vars(copy).update(self._told_to_a_copy())
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **self._told_to_a_copy()}
+
+    def _told_to_a_copy(self) -> dict[str, Callers]:
+        """A copy may be fitted in a worker, which cannot see the callers."""
+        callers = callers_of_a_copy(self, vars(self).get("_callers", Callers()))
+        return {} if callers == Callers() else {"_callers": callers}
+
     def _fit(self, x: Any, y: Any, labels: NDArray[Any], groups: Any, risk: str, label: object) -> None:
         """Train and certify. `y` is the target as the user gave it, and `labels` its numbers."""
-        refuse_leaking_callers(self, has_groups=groups is not None)
+        refuse_leaking_callers(self, vars(self).pop("_callers", Callers()), has_groups=groups is not None)
         check_choice("method", self.method, ("holdout", "single-draw"))
         holdout, hidden = self.method == "holdout", None if self.hidden is None else tuple(self.hidden)
         settings = Settings(hidden, "learnt", self.prior_share, self.random_state, self.delta)
@@ -107,26 +116,31 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
         check_consistent_length(x, labels)
         numbered = checked_groups(groups, len(labels))
         added = {label: labels} if numbered is None else {label: labels, group: numbered}
-        self.preprocessor_, ignored, assumptions = None, (), [_UNSEEN]
+        missing = tuple(map(str, np.atleast_1d(np.array(self.missing, object))))
+        self._preprocessing = self.preprocessor_ = None
+        ignored: tuple[str, ...] = ()
+        assumptions = [_UNSEEN]
         if self.preprocessor is None:
             frame = self._frame(x)
         else:
             rows = prior_rows(settings.key, len(labels), settings.share, numbered)
-            self.preprocessor_ = fitted_preprocessor(self.preprocessor, x, y, rows)
+            raw_reading = Reading(missing=missing)
+            self._preprocessing = fit_preprocessing(self.preprocessor, x, y, rows, numbered, raw_reading)
+            self.preprocessor_ = self._preprocessing.steps
             frame = self._frame(x)
-            check_row_by_row(self.preprocessor_, x, frame)
             assumptions.append(_PREPROCESSED)
+            # The cells that it names are raw ones, and are NaN by now.
+            missing = tuple(each for each in missing if each == "none")
             if hasattr(self, "feature_names_in_"):
                 # A raw column that is no feature may still show that the rows are dependent.
-                raw = _as_pandas(x).reset_index(drop=True)
+                raw = as_pandas(x).reset_index(drop=True)
                 frame, ignored = pd.concat([frame, raw], axis=1), tuple(raw.columns)
         table = table_of_frame(frame.assign(**added), "X")
-        missing = tuple(map(str, np.atleast_1d(np.array(self.missing, object))))
         reading = Reading(label, ignored, group=None if groups is None else group, missing=missing)
         with _asking_in_python():
-            run = trained_run(prepare(table, reading, settings), settings)
-        left_out = cast(Schema, run.encoding).left_out
-        unused = describe_left_out({name: left_out[name] for name in left_out if name not in ignored})
+            prepared = _without_ignored(prepare(table, reading, settings), ignored)
+            run = trained_run(prepared, settings)
+        unused = describe_left_out(prepared.schema.left_out)
         self.certificate_ = replace(
             run.certificate,
             assumptions=(*run.certificate.assumptions, *assumptions),
@@ -136,7 +150,7 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
 
     def _checked(self, x: Any, *, reset: bool) -> Any:
         """Check the features. A frame of any library must have the fitted columns, in their order."""
-        frame = _as_pandas(x)
+        frame = as_pandas(x)
         if frame is None and self.preprocessor is None:
             x = check_array(x, dtype=None, ensure_all_finite=False, input_name="X", estimator=self)
         validate_data(self, x if frame is None else frame, reset=reset, skip_check_array=True)
@@ -149,8 +163,8 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
         return x if frame is None or self.preprocessor is not None else frame
 
     def _frame(self, x: Any) -> pd.DataFrame:
-        if self.preprocessor_ is not None:
-            return preprocessed(self.preprocessor_, x)
+        if self._preprocessing is not None:
+            return self._preprocessing.features(x)
         return pd.DataFrame(x).set_axis(self._names(), axis=1)
 
     def _names(self) -> list[str]:
@@ -167,12 +181,15 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, x: Any) -> NDArray[np.float32]:
         check_is_fitted(self)
-        table = table_of_frame(self._frame(self._checked(x, reset=False)), "X")
+        x = self._checked(x, reset=False)
+        table = table_of_frame(self._frame(x), "X")
         run, stated = self.run_, self.certificate_
         with _asking_in_python():
             schema = in_notation_of(cast(Schema, run.encoding), table, Reading())
         values = column_values(schema, table)
         changes = drifts(schema, run.notes, table, values)
+        if self._preprocessing is not None:
+            changes = self._preprocessing.drifts(x) + changes
         if not self.allow_drift:
             refuse_drift(table, changes, "allow_drift=True")
         if plain := [str(each) for each in changes if each.plainly]:
@@ -330,12 +347,15 @@ class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
         return self._outputs(X)[:, 0].astype(np.float64)
 
 
-def _as_pandas(x: Any) -> Any:
-    """A frame of any library as one of pandas, with its types. For anything else, None."""
-    if isinstance(x, pd.DataFrame):
-        return x
-    frame = narwhals.from_native(x, eager_only=True, pass_through=True)
-    return frame.to_pandas() if isinstance(frame, narwhals.DataFrame) else None
+def _without_ignored(prepared: Prepared, ignored: tuple[str, ...]) -> Prepared:
+    """Store no name of a preprocessor's raw columns. After one-hot encoding, they may be people's."""
+    left_out = prepared.schema.left_out
+    raw = {name.strip() for name in ignored}
+    sentences = set(describe_left_out({name: why for name, why in left_out.items() if name in raw}))
+    kept = {name: why for name, why in left_out.items() if name not in raw}
+    reading = [each for each in prepared.notes["reading"] if each not in sentences]
+    schema = structs.replace(prepared.schema, left_out=kept)
+    return prepared._replace(schema=schema, notes=prepared.notes | {"reading": reading})
 
 
 @contextlib.contextmanager

@@ -1,19 +1,23 @@
 """Nothing that scikit-learn fits around an estimator may see the bound's rows."""
 
+import joblib
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import sklearn
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
-from sklearn.ensemble import StackingClassifier
+from sklearn.ensemble import StackingClassifier, VotingClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.feature_selection import SelectKBest
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_validate
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, QuantileTransformer, StandardScaler
 
 import nonvacuous as nv
 from nonvacuous.recipes import tuning
@@ -22,6 +26,9 @@ from nonvacuous.sklearn import CertifiedClassifier, CertifiedRegressor
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 4))
 Y = X[:, 0] > 0
+FRAME = pd.DataFrame(X, columns=list("abcd"))
+FITTED = SelectKBest(k=2).fit(X, Y)
+CONTAINERS = [pd.DataFrame, pl.from_pandas, pa.table, pd.DataFrame.to_numpy]
 
 
 @pytest.fixture(autouse=True)
@@ -45,12 +52,110 @@ class Resampler(BaseEstimator):
         (StackingClassifier([("first", LogisticRegression())], CertifiedClassifier()), "stack"),
         (TransformedTargetRegressor(CertifiedRegressor(), transformer=StandardScaler()), "target was scaled"),
         (CertifiedClassifier(preprocessor=Resampler()), "must transform"),
+        (CertifiedClassifier(preprocessor=FrozenEstimator(FITTED)), "fitted already"),
+        (CertifiedClassifier(preprocessor=[StandardScaler(), FrozenEstimator(FITTED)]), "fitted already"),
+        (
+            CertifiedClassifier(preprocessor=[ColumnTransformer([("f", FrozenEstimator(FITTED), slice(4))])]),
+            "fitted already",
+        ),
+        (CertifiedClassifier(preprocessor=FunctionTransformer(FITTED.transform)), "fitted already"),
         (CertifiedClassifier(preprocessor=FunctionTransformer(lambda x: x - x.mean(0))), "the other rows"),
     ],
 )
 def test_what_saw_the_bounds_rows_is_refused(model, message):
     with pytest.raises(nv.InputError, match=message):
         model.fit(X, Y)
+
+
+@pytest.mark.parametrize("backend", ["threading", pytest.param("loky", marks=pytest.mark.slow)])
+def test_a_worker_is_refused_as_its_caller_would_be(backend):
+    # joblib clones the later voters in a thread of its own.
+    voters = [(f"other{place}", LogisticRegression()) for place in range(9)]
+    voting = VotingClassifier([*voters, ("certified", CertifiedClassifier())], n_jobs=2)
+    each_class = OneVsRestClassifier(CertifiedClassifier(), n_jobs=2)
+    with joblib.parallel_config(backend=backend):
+        for model, message in [
+            (make_pipeline(SelectKBest(k=2), voting), "'selectkbest' was fitted"),
+            (make_pipeline(SelectKBest(k=2), each_class), "'selectkbest' was fitted"),
+            (StackingClassifier(voters[:1], each_class), "stack"),
+        ]:
+            with pytest.raises(nv.InputError, match=message):
+                model.fit(X, Y)
+        options = {"cv": GroupKFold(2), "return_estimator": True, "error_score": "raise", "n_jobs": 2}
+        with pytest.raises(nv.InputError, match="params="):
+            cross_validate(CertifiedClassifier(), X, Y, groups=np.arange(200) // 2, **options)
+
+
+def test_workers_fit_where_nothing_leaks():
+    pipeline = make_pipeline(StandardScaler(), CertifiedClassifier())
+    grid = {"standardscaler": ["passthrough"]}
+    options = {"cv": 2, "n_jobs": 2, "error_score": "raise"}
+    with joblib.parallel_config(backend="threading"):
+        assert cross_validate(CertifiedClassifier(), X, Y, **options)["test_score"].min() > 0.8
+        assert GridSearchCV(pipeline, grid, refit=False, **options).fit(X, Y).best_score_ > 0.8
+    assert clone(pipeline)[-1].fit(X, Y).certificate_.bound < 0.15
+
+
+@pytest.mark.parametrize("convert", CONTAINERS)
+def test_a_preprocessor_must_drop_row_numbers(convert):
+    x = convert(FRAME.assign(row=np.arange(200)))
+    with pytest.raises(nv.InputError, match=r"reads column '(row|4)'"):
+        CertifiedClassifier(preprocessor=StandardScaler()).fit(x, Y)
+    dropping = ColumnTransformer([("scale", StandardScaler(), [0, 1, 2, 3])])
+    model = CertifiedClassifier(preprocessor=dropping).fit(x, Y)
+    np.testing.assert_array_equal(model.predict(convert(FRAME.assign(row=10**6))), model.predict(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "step"),
+    [
+        ("patient_id", np.arange(200) ** 2, StandardScaler()),
+        ("row", np.arange(200).astype(str), StandardScaler()),
+        (
+            "name",
+            [f"P{row}" for row in range(200)],
+            FunctionTransformer(lambda x: x.replace("P", "", regex=True)),
+        ),
+    ],
+)
+def test_a_preprocessor_reads_no_identifier(name, cells, step):
+    with pytest.raises(nv.InputError, match=f"reads column '{name}'"):
+        CertifiedClassifier(preprocessor=step).fit(FRAME.assign(**{name: cells}), Y)
+
+
+@pytest.mark.parametrize("convert", CONTAINERS)
+def test_a_far_raw_value_is_refused_unless_its_column_is_dropped(convert):
+    frame = FRAME.assign(a=50_000 + 8000 * FRAME.a)
+    ranks = ColumnTransformer([("ranks", QuantileTransformer(n_quantiles=50), [0, 1, 2])])
+    model = CertifiedClassifier(preprocessor=ranks).fit(convert(frame), Y)
+    for factor in (100, 0.001):
+        with pytest.raises(nv.InputError, match=r"'[a0]' is far outside"):
+            model.predict(convert(frame[:1].assign(a=50_000 * factor)))
+    np.testing.assert_array_equal(model.predict(convert(frame.assign(d=1e6))), model.predict(convert(frame)))
+
+
+@pytest.mark.parametrize("convert", CONTAINERS)
+def test_missing_cells_reach_the_preprocessor_as_gaps(convert):
+    gaps = FRAME.assign(b=FRAME.b.mask(np.arange(200) % 7 == 0))
+    coded = convert(gaps.fillna(-999))
+    model = CertifiedClassifier(preprocessor=StandardScaler(), missing=[-999]).fit(coded, Y)
+    expected = CertifiedClassifier(preprocessor=StandardScaler()).fit(gaps, Y)
+    np.testing.assert_allclose(model.predict_proba(coded), expected.predict_proba(gaps), atol=1e-5)
+    with pytest.raises(nv.InputError, match="no column 'age'"):
+        model.set_params(missing=["age=99"]).fit(coded, Y)
+
+
+@pytest.mark.parametrize("preprocessor", [None, StandardScaler()])
+def test_a_saved_run_names_no_one_after_one_hot_encoding(preprocessor, tmp_path):
+    frame = pd.get_dummies(FRAME.assign(who=[f"Person{row}" for row in range(200)]))
+    CertifiedClassifier(preprocessor=preprocessor).fit(frame, Y).run_.save(tmp_path)
+    assert b"Person" not in b"".join(path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_a_type_that_pandas_lacks_is_named():
+    frame = pl.from_pandas(FRAME).with_columns(pl.col("b").cast(pl.Int128))
+    with pytest.raises(nv.InputError, match="'b' of type Int128"):
+        CertifiedClassifier().fit(frame, Y)
 
 
 def test_steps_that_learn_nothing_may_come_first():

@@ -58,7 +58,9 @@ def written_by_the_run(folder: Path) -> list[str]:
         return []
     if SURROGATE in names:
         names.remove(SURROGATE)
-        names += [f"{SURROGATE}/{name}" for name in written_by_the_run(folder / SURROGATE)]
+        # A link leads to a run that is kept elsewhere.
+        if not (folder / SURROGATE).is_symlink():
+            names += [f"{SURROGATE}/{name}" for name in written_by_the_run(folder / SURROGATE)]
     for name, ours in ((REPORT, _OUR_REPORT), (PLOT, _OUR_PLOT)):
         if ours.search(_start_of(folder / name)):
             names.append(name)

@@ -172,6 +172,8 @@ class Run:
         }
         _check_depth([record, history])
         check_free(folder, files_of(kind), overwrite=overwrite)
+        if self.surrogate is not None and Path(folder, SURROGATE).is_symlink():
+            check_free(folder, [SURROGATE], overwrite=overwrite)
         contents[HISTORY] = ("[\n" + ",\n".join(map(json.dumps, history)) + "\n]\n").encode()
         record["checksum"] = checksum(record)
         contents[CERTIFICATE] = f"{json.dumps(record, indent=2)}\n".encode()

@@ -91,6 +91,9 @@ def _single_result(equation: JaxprEqn, operands: list[Range]) -> Range:
     if name == "ne" and is_with_itself:
         # This is `isnan`, by which softplus picks its branch.
         return Range(0, 0)
+    if name == "eq" and _are_apart(*operands):
+        # So `nan_to_num` is seen to put no negative number for a sigmoid's −inf.
+        return Range(0, 0)
     if getattr(result, "dtype", None) == np.bool_:
         return Range(0, 1)
     if name == "mul" and is_with_itself:
@@ -120,6 +123,11 @@ def _monotone(function: Callable[..., Any], *operands: Range) -> Range:
 
 def _hull(*ranges: Range) -> Range:
     return Range(min(each.low for each in ranges), max(each.high for each in ranges), _first_cause(ranges))
+
+
+def _are_apart(first: Range, second: Range) -> bool:
+    """Whether a gap parts them that no rounding could close."""
+    return max(first.low - second.high, second.low - first.high) == math.inf
 
 
 def _selected(which: Range, *cases: Range) -> Range:

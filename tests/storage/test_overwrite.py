@@ -85,6 +85,18 @@ def test_all_of_the_old_run_goes_with_its_report_and_plot(runs, write, old, comm
         assert (folder / "surrogate").exists() == (kind == "disagreement")
 
 
+@pytest.mark.parametrize("write", [saved, finished])
+def test_a_run_that_is_linked_as_the_surrogate_stays(runs, write, tmp_path):
+    runs["disagreement"].save(folder := tmp_path / "run")
+    (folder / "surrogate").rename(kept := tmp_path / "kept")
+    (folder / "surrogate").symlink_to(kept)
+    before = contents(kept)
+    with pytest.raises(nv.InputError, match=r"surrogate.*never replaced"):
+        write(runs["disagreement"], folder)
+    write(runs["holdout"], folder)
+    assert contents(kept) == before
+
+
 def test_a_users_files_beside_a_run_stay_whatever_their_names(runs, tmp_path):
     runs["disagreement"].save(tmp_path)
     names = ["network.safetensors", "network.bin", "report.html", "surrogate/notes.txt"]

@@ -41,6 +41,7 @@ ONE_SIGN = {
         lambda z: jax.lax.map(jax.nn.sigmoid, z[:, 0]),
         lambda z: jax.lax.cond(z.sum() > 0, jax.nn.sigmoid, jnp.ones_like, z[:, 0]),
         lambda z: 1 - jax.nn.sigmoid(z[:, 0]),
+        lambda z: jnp.nan_to_num(jax.nn.sigmoid(z[:, 0])),
         lambda z: jax.nn.sigmoid(z).mean(axis=1),
         lambda z: jax.nn.sigmoid(z) @ np.float32([0.3, 0.7]),
         lambda z: jnp.take(jax.nn.sigmoid(z), jnp.array([1]), axis=1),
@@ -54,6 +55,7 @@ ONE_SIGN = {
         lambda z: jax.nn.softmax(z[:, :1]),
         lambda z: jnp.clip(z[:, 0], 0, 1),
         lambda z: jnp.abs(z[:, 0]),
+        lambda z: jnp.nan_to_num(jnp.exp(z[:, 0])),
         lambda z: z[:, 0] ** 2,
         lambda z: jnp.linalg.norm(z, axis=1),
         lambda z: (z[:, 0] > 0).astype(float),
@@ -84,6 +86,7 @@ BOTH_SIGNS = [
     lambda z: jnp.concatenate([jax.nn.sigmoid(z), z], axis=1)[:, 3],
     lambda z: jax.lax.scan(lambda total, each: (total - each, None), z[:, 0] ** 2, jnp.abs(z).T)[0],
     lambda z: z[:, 0] ** 3,
+    lambda z: jnp.nan_to_num(z[:, 0]),
 ]
 
 
