@@ -58,7 +58,7 @@ class Preprocessing:
     def drifts(self, x: Any) -> list[Drift]:
         """The first raw columns that are plainly unlike the certified ones, of those that the steps read."""
         x = _with_gaps(x, self.missing)
-        table = _raw_table(x)
+        table = _raw_table(x) if self.numbers.columns else None
         if table is None:
             return []
         values = [_numbers(table.column(field.name)) for field in self.numbers.columns]
@@ -69,7 +69,7 @@ class Preprocessing:
     def _reads(self, x: Any, column: Column) -> bool:
         allowed = self.ranges[column.name]
         ends = (pd.Series(end, column.cells.index) for end in (allowed.low, allowed.high))
-        return any(_changes_features(self.steps, x, {column.name: cells}) for cells in ends)
+        return any(_changes_features(self.steps, x, column, cells) for cells in ends)
 
 
 def fit_preprocessing(
@@ -183,7 +183,7 @@ def _is_identifier(column: Column, numbers: Floats, rows: Rows, units: disclosur
 
 
 def _refuse_if_read(steps: Any, x: Any, identifier: Column) -> None:
-    if _changes_features(steps, x, {identifier.name: identifier.cells.sample(frac=1, random_state=0)}):
+    if _changes_features(steps, x, identifier, identifier.cells.sample(frac=1, random_state=0)):
         raise InputError(
             f"The preprocessor reads column {identifier.name!r}, which numbers the rows or identifies "
             "someone. The network could learn the rows' order from it, which new rows do not share. Drop it, "
@@ -191,12 +191,14 @@ def _refuse_if_read(steps: Any, x: Any, identifier: Column) -> None:
         )
 
 
-def _changes_features(steps: Any, x: Any, replacements: Mapping[str, pd.Series]) -> bool:
-    """Whether other cells in these columns give other features."""
+def _changes_features(steps: Any, x: Any, column: Column, cells: pd.Series) -> bool:
+    """Whether other cells in a column give other features."""
+    # Both are copied alike, since the layout in memory can change how a step rounds.
+    given, changed = (_replaced(x, {column.name: each}) for each in (column.cells, cells))
     # A step may warn of cells that the user never gave, or refuse them, which shows that it reads them.
     with warnings.catch_warnings(action="ignore"):
         try:
-            return not _transformed(steps, _replaced(x, replacements)).equals(_transformed(steps, x))
+            return not _transformed(steps, changed).equals(_transformed(steps, given))
         except (ValueError, TypeError):
             return True
 
@@ -262,8 +264,9 @@ def _raw_frame(x: Any) -> pd.DataFrame | None:
     frame = as_pandas(x)
     if frame is not None or issparse(x):
         return frame
-    array = x if isinstance(x, np.ndarray) else np.array(x, object)
-    return pd.DataFrame(array).infer_objects() if array.ndim == 2 else None
+    is_list_of_rows = isinstance(x, list | tuple) and len(x) > 0 and np.ndim(x[0]) == 1
+    array = np.array(x, object) if is_list_of_rows else x
+    return pd.DataFrame(array).infer_objects() if isinstance(array, np.ndarray) and array.ndim == 2 else None
 
 
 def _raw_table(x: Any) -> Table | None:

@@ -78,6 +78,7 @@ def test_a_worker_is_refused_as_its_caller_would_be(backend):
             (make_pipeline(SelectKBest(k=2), voting), "'selectkbest' was fitted"),
             (make_pipeline(SelectKBest(k=2), each_class), "'selectkbest' was fitted"),
             (StackingClassifier(voters[:1], each_class), "stack"),
+            (GridSearchCV(each_class, {}, cv=2, scoring=lambda *_: 0.0), "The search chose"),
         ]:
             with pytest.raises(nv.InputError, match=message):
                 model.fit(X, Y)
