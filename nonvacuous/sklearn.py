@@ -88,7 +88,7 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_clone__(self) -> Self:
         copy: Self = super().__sklearn_clone__()
-        vars(copy).update(self._told_to_a_copy())
+        copy.__dict__.update(self._told_to_a_copy())
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,12 +96,12 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
 
     def _told_to_a_copy(self) -> dict[str, Callers]:
         """A copy may be fitted in a worker, which cannot see the callers."""
-        callers = callers_of_a_copy(self, vars(self).get("_callers", Callers()))
+        callers = callers_of_a_copy(self, self.__dict__.get("_callers", Callers()))
         return {} if callers == Callers() else {"_callers": callers}
 
     def _fit(self, x: Any, y: Any, labels: NDArray[Any], groups: Any, risk: str, label: object) -> None:
         """Train and certify. `y` is the target as the user gave it, and `labels` its numbers."""
-        refuse_leaking_callers(self, vars(self).pop("_callers", Callers()), has_groups=groups is not None)
+        refuse_leaking_callers(self, self.__dict__.pop("_callers", Callers()), has_groups=groups is not None)
         check_choice("method", self.method, ("holdout", "single-draw"))
         holdout, hidden = self.method == "holdout", None if self.hidden is None else tuple(self.hidden)
         settings = Settings(hidden, "learnt", self.prior_share, self.random_state, self.delta)
