@@ -89,7 +89,7 @@ def fit_preprocessing(
         numbers = _numbers(column)
         if _is_identifier(column, numbers, rows, units):
             _refuse_if_read(steps, x, column)
-        elif _holds_numbers(column, numbers) and _varies_enough(numbers[rows], units):
+        elif _holds_numbers(column, numbers) and not disclosure.would_disclose(numbers[rows], units):
             fields.append(_field(column.name, numbers))
             values.append(numbers)
     schema = Schema(None, (), "value", tuple(fields))
@@ -245,11 +245,6 @@ def _numbers(column: Column) -> Floats:
 
 def _holds_numbers(column: Column, numbers: Floats) -> bool:
     return bool(2 * np.count_nonzero(~np.isnan(numbers)) > column.cells.count())
-
-
-def _varies_enough(numbers: Floats, units: disclosure.Units) -> bool:
-    filled = ~np.isnan(numbers)
-    return not (disclosure.too_few(filled, units) or disclosure.hardly_varies(numbers[filled], units[filled]))
 
 
 def _field(name: str, numbers: Floats) -> Numbers:
