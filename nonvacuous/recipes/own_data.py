@@ -192,9 +192,9 @@ def prepare_file(
     if not isinstance(source, Table) and (reading.named_columns or reading.decimal or layout != Layout()):
         raise InputError("--ignore, --text and the options that say how to read a table are for tables only.")
     parsed = _parsed(source, reading, settings)
-    # The text is the largest thing in memory, and Arrow would keep its room for later.
+    # The text is the largest thing in memory, and the allocator would keep its room for later.
     del source
-    pyarrow.default_memory_pool().release_unused()
+    pyarrow.system_memory_pool().release_unused()
     table = _checked(parsed, settings)
     if Path(data).is_file():
         with Path(data).open("rb") as file:

@@ -211,8 +211,10 @@ def _check_nothing_swallowed(path: Path, row: Row, last_line: int, delimiter: st
 def _packed(blocks: Iterator[list[str]], width: int) -> list[pd.Series]:
     pieces: list[list[pa.Array]] = [[] for _ in range(width)]
     for block in blocks:
-        cells = pa.array(block, pa.string())
+        rows = len(block) // width
+        by_column = pa.array(block, pa.string()).take(np.arange(len(block)).reshape(rows, width).T.ravel())
         for place, parts in enumerate(pieces):
-            parts.append(cells.take(np.arange(place, len(cells), width)))
+            # A copy has no room to spare, and Arrow's own allocator would round its size up.
+            parts.append(pa.concat_arrays([by_column.slice(place * rows, rows)], pa.system_memory_pool()))
     columns = (pd.arrays.ArrowExtensionArray(pa.chunked_array(parts, pa.string())) for parts in pieces)
     return [pd.Series(column, copy=False) for column in columns]
