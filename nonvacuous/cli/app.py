@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 import traceback
 from dataclasses import dataclass
@@ -107,6 +108,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A finished run must not fail over a character that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Arrow's own allocator takes a fifth more for a table's text. Arrow reads this on import.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         app(prog_name="nonvacuous")
     except _Verdict as verdict:

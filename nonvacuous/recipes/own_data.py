@@ -194,7 +194,7 @@ def prepare_file(
     parsed = _parsed(source, reading, settings)
     # The text is the largest thing in memory, and the allocator would keep its room for later.
     del source
-    pyarrow.system_memory_pool().release_unused()
+    pyarrow.default_memory_pool().release_unused()
     table = _checked(parsed, settings)
     if Path(data).is_file():
         with Path(data).open("rb") as file:

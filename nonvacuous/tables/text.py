@@ -214,7 +214,7 @@ def _packed(blocks: Iterator[list[str]], width: int) -> list[pd.Series]:
         rows = len(block) // width
         by_column = pa.array(block, pa.string()).take(np.arange(len(block)).reshape(rows, width).T.ravel())
         for place, parts in enumerate(pieces):
-            # A copy has no room to spare, and Arrow's own allocator would round its size up.
-            parts.append(pa.concat_arrays([by_column.slice(place * rows, rows)], pa.system_memory_pool()))
+            # A copy has no room to spare.
+            parts.append(pa.concat_arrays([by_column.slice(place * rows, rows)]))
     columns = (pd.arrays.ArrowExtensionArray(pa.chunked_array(parts, pa.string())) for parts in pieces)
     return [pd.Series(column, copy=False) for column in columns]
