@@ -65,6 +65,14 @@ DEPENDENT = {
         shuffled(CLEAN.assign(who=WHO, week=np.arange(600) % 6)),
         "'who' hardly ever share one of 'week'",
     ),
+    "a serial number with wide gaps": (
+        shuffled(
+            CLEAN.sort_values("label").assign(
+                invoice=np.random.default_rng(1).integers(100, 900, 600).cumsum()
+            )
+        ),
+        "'invoice' numbers the rows",
+    ),
     "a series": (table(SERIES[:, :6], SERIES[:, 6] > 0), "Neighbouring rows"),
     "a shuffled series": (shuffled(table(SERIES[:, :6], SERIES[:, 6] > 0, day=DAYS)), "close in 'day'"),
 }

@@ -8,8 +8,10 @@ import numpy as np
 
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.examples import Examples
-from nonvacuous.core.neighbours import Errors, Indices, Labels, errors_along, near_copy_share
+from nonvacuous.core.near_copies import near_copy_share
+from nonvacuous.core.neighbours import Errors, Indices, Labels, errors_along
 from nonvacuous.core.repeats import copy_count, first_of_each, running_hashes
+from nonvacuous.core.serials import telling_serial
 from nonvacuous.core.units import Groups
 
 
@@ -20,17 +22,19 @@ class Sign(NamedTuple):
         seen: What was seen, in plain words. A run may store it, so it quotes no cell.
         column: The column that names each row's group, if one is known.
         is_copies: Whether exact copies were seen. They agree in every column, so they point to none.
+        advice: What to do, where naming groups would not help.
     """
 
     seen: str
     column: str | None = None
     is_copies: bool = False
+    advice: str | None = None
 
 
 def signs_of_dependence(
     examples: Examples, groups: Groups, *, classifies: bool, by_class: bool
 ) -> tuple[Sign, ...]:
-    """Look for copies, near copies and a telling order, among the rows or across their groups."""
+    """Look for copies, near copies, a telling order and serial numbers, among the rows or their groups."""
     labels = Labels.of(examples.y, classifies=classifies, by_class=by_class)
     running = running_hashes(examples.x)
     total = len(examples.y)
@@ -53,7 +57,18 @@ def signs_of_dependence(
     if errors.show_dependence():
         seen = f"Neighbouring {units} are related, as in a time series or when one subject gives several"
         return (Sign(f"{seen}: {consequence(errors)}"),)
+    if (place := telling_serial(examples.x, labels, rows)) is not None:
+        return (serial_sign(f"Feature {place} (counting from 0)", units, "Leave that feature out."),)
     return ()
+
+
+def serial_sign(feature: str, units: str, advice: str) -> Sign:
+    """Say that a feature is a serial number that tells the label."""
+    seen = (
+        f"{feature} numbers the {units}: its values are too evenly spaced for independent draws. It tells "
+        "the label, as when a file was sorted before it was numbered."
+    )
+    return Sign(seen, advice=advice)
 
 
 def representatives(groups: Groups, total: int) -> Indices:
@@ -77,6 +92,8 @@ def refuse_dependence(signs: Sequence[Sign]) -> None:
     column = next((sign.column for sign in signs if sign.column), None)
     if column:
         advice = f"Give --group {shlex.quote(column)} (in Python, that column as groups=)."
+    elif signs[0].advice:
+        advice = signs[0].advice
     else:
         advice = (
             "Certify the data as it was collected, and give --group NAME (in Python, groups=) a column that "

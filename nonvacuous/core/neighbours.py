@@ -1,6 +1,6 @@
-"""Nearest-neighbour tests for dependent rows: near copies, and relatives that give a row's label away.
+"""Distances between rows, and the nearest-neighbour test for relatives that give a row's label away.
 
-Each looks at a bounded sample, drawn from a fixed seed, so the same data always get the same answer.
+It looks at a bounded sample, drawn from a fixed seed, so the same data always get the same answer.
 """
 
 import math
@@ -21,11 +21,9 @@ MIN_ROWS = 30
 # These bound the time and the memory.
 _DIMENSIONS = 32
 _BLOCK_CELLS = 1 << 17
+_BLOCK_PROBES = 40
 _SAMPLE_ROWS = 1000
 _SAMPLE_CELLS = 1 << 22
-_MAX_ROWS_FOR_NEAR_COPIES = 200_000
-_NEAR_COPY_PROBES = 200
-_MAX_NEIGHBOURS = 150
 _MAX_ROWS_FOR_RELATIVES = 20_000
 _RUN_LENGTH = 100
 _MAX_DISTANCES = 10_000_000
@@ -33,13 +31,6 @@ _MAX_DISTANCES = 10_000_000
 _MAX_COORDINATE = 100
 _MAX_TABLE_WIDTH = 200
 _MIN_TOKENS = 16
-_MIN_MEASUREMENT_VALUES = 12
-
-# A gap is the logarithm of the ratio of two distances, and its surprise is −ln of its probability.
-_CLEAR_GAP = math.log(2.5)
-_MIN_GAP = math.log(1.3)
-_MIN_SURPRISE = 7
-_MIN_NEAR_COPY_SHARE = 0.1
 
 _MIN_STANDARD_ERRORS = 4
 # As a share of the error of copying a random row's label: 3 points for two even classes.
@@ -233,7 +224,7 @@ def _errors(
     used = used & (columns.distinct > 1)
     if not used.any():
         return _UNTESTED
-    kept = _runs(len(rows), _MAX_ROWS_FOR_RELATIVES)
+    kept = random_runs(len(rows), _MAX_ROWS_FOR_RELATIVES)
     rows, key = rows[kept], key[kept]
     classes = labels.classes[rows]
     rng = np.random.default_rng(0)
@@ -248,7 +239,7 @@ def _errors(
     starts = np.searchsorted(key, key[probes] - reach, "left")
     ends = np.searchsorted(key, key[probes] + reach, "right")
     nearest = np.empty((2, len(probes)), np.int64)
-    for place, distances in enumerate(_distances(points, probes)):
+    for place, distances in enumerate(distances_from(points, probes)):
         relatives = np.arange(starts[place], ends[place])
         nearest[0, place] = _nearest_but(distances, relatives)
         nearest[1, place] = _nearest_but(distances, stand_ins[relatives])
@@ -261,66 +252,10 @@ def _nearest_but(distances: NDArray[np.float32], hidden: Indices) -> np.intp:
     return visible.argmin()
 
 
-def near_copy_share(x: Features, labels: Labels, rows: Indices) -> float:
-    """The share of these distinct rows that have near copies, or 0 if chance explains it.
-
-    Among independent points in D dimensions, the kth neighbour is under r times as far as the next with
-    probability r^(kD). D is estimated from the farther neighbours. A wide gap is enough. A narrow one
-    counts if the label is much harder to guess from beyond it.
-    """
-    if len(rows) < MIN_ROWS:
-        return 0
-    columns = Columns.of(x, rows)
-    # Categories make gaps by themselves, so they count only where there is little else.
-    used = columns.distinct >= _MIN_MEASUREMENT_VALUES
-    if np.count_nonzero(used) < 3:
-        used = columns.distinct > 1
-    if np.count_nonzero(used) < 3:
-        return 0
-    rows = rows[_runs(len(rows), _MAX_ROWS_FOR_NEAR_COPIES)]
-    points = columns.points(rows, used)
-    probes = labels.probes(rows, _NEAR_COPY_PROBES)
-    count = min(_MAX_NEIGHBOURS, len(rows) // 2)
-    neighbours, squares = _neighbours(points, probes, count)
-    # Rounding makes gaps too, so no distance counts as less than two steps of the coarsest column.
-    logs = np.log(squares + 2 * columns.step[used].max() ** 2) / 2
-    dimension = math.log(3) / max(np.median(logs[:, -1] - logs[:, count // 3 - 1]), 0.1)
-    gaps = np.diff(logs, axis=1)
-    cluster_sizes = np.arange(1, count)
-    gaps[gaps * cluster_sizes * dimension < _MIN_SURPRISE] = 0
-    # A cluster that holds much of the rows, or of its class, is a kind of row and no set of copies.
-    classes = labels.classes[rows]
-    largest = np.minimum(max(8, len(rows) / 20), np.bincount(classes)[classes[probes]] / 4)
-    gaps[cluster_sizes > largest[:, None]] = 0
-    widest = gaps.max(axis=1)
-    found = np.flatnonzero(widest > _MIN_GAP)
-    enough = max(10, _MIN_NEAR_COPY_SHARE * len(probes))
-    if len(found) <= enough:
-        return 0
-    beyond = neighbours[found, gaps[found].argmax(axis=1) + 1]
-    errors = Errors.of(classes, probes[found], beyond, neighbours[found, 0])
-    is_clear = np.count_nonzero(widest > _CLEAR_GAP) > enough
-    return len(found) / len(probes) if is_clear or errors.show_dependence(LARGE_RISE) else 0
-
-
-def _neighbours(points: NDArray[np.float32], probes: Indices, count: int) -> tuple[Indices, NDArray[Any]]:
-    """Each probe's nearest neighbours in order, and their squared distances."""
-    neighbours = np.empty((len(probes), count), np.int64)
-    squares = np.empty((len(probes), count))
-    for place, distances in enumerate(_distances(points, probes)):
-        close = np.flatnonzero(distances <= np.partition(distances, count)[count])
-        # The fast distances are too coarse for points that nearly coincide.
-        exact = np.sum((points[close] - points[probes[place]]) ** 2, axis=1)
-        order = np.argsort(exact)[:count]
-        neighbours[place] = close[order]
-        squares[place] = exact[order]
-    return neighbours, squares
-
-
-def _distances(points: NDArray[np.float32], probes: Indices) -> Iterator[NDArray[np.float32]]:
+def distances_from(points: NDArray[np.float32], probes: Indices) -> Iterator[NDArray[np.float32]]:
     """For each probe, its squared distance to every other point, less a constant."""
     lengths = np.einsum("ij,ij->i", points, points)
-    for block in np.split(probes, range(50, len(probes), 50)):
+    for block in np.split(probes, range(_BLOCK_PROBES, len(probes), _BLOCK_PROBES)):
         distances = (-2 * points[block]) @ points.T
         distances += lengths
         distances[np.arange(len(block)), block] = np.inf
@@ -344,7 +279,7 @@ def _chosen(total: int, count: int) -> Indices:
     return np.sort(np.random.default_rng(0).choice(total, min(count, total), replace=False))
 
 
-def _runs(total: int, count: int) -> Indices:
+def random_runs(total: int, count: int) -> Indices:
     """About `count` places at most, in random runs, so that neighbours stay together."""
     runs = _chosen(math.ceil(total / _RUN_LENGTH), count // _RUN_LENGTH)
     places = (runs[:, None] * _RUN_LENGTH + np.arange(_RUN_LENGTH)).ravel()

@@ -7,31 +7,41 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import rel_entr
 
-from nonvacuous.core.features import Batch, Features, blocks, example_of
-from nonvacuous.core.randomness import hashed_words
+from nonvacuous.core.features import Batch, Features, blocks
+from nonvacuous.core.repeats import hash_factors, row_bits
 
 RowHashes = NDArray[np.uint64]
-"""One hash for each row. They are never stored, since they would tell a reader who is in the data."""
+"""One hash for each row. They are never stored, since they would tell a reader who is in the data.
 
-_FALSE_ALARM = 1e-6
+The upper half hashes the row rounded to about two digits, which a copy that lost some decimals still shares.
+"""
+
+_FALSE_ALARM = 5e-7
+_HALF = 32
+# Of the 23 bits in a float32's fraction.
+_ROUNDED_BITS = 18
 
 
 def row_hashes(x: Features) -> RowHashes:
-    """Hash each row's features, whatever their shape, as a random linear function of their bits."""
-    width = sum(leaf.size for leaf in jax.tree.leaves(example_of(x)))
-    factors = hashed_words(b"overlap", width) | np.uint64(1)
-    return np.concatenate([_bits(block) @ factors for block in blocks(x)])
+    """Hash each row's features, whatever their shape and type."""
+    factors = hash_factors(x)
+    return np.concatenate([_hashes(block, factors) for block in blocks(x)])
 
 
-def _bits(block: Batch) -> NDArray[np.uint32]:
-    # Adding 0 turns −0 into 0.
-    leaves = [
-        leaf.reshape(len(leaf), -1).astype(np.float32) + np.float32(0) for leaf in jax.tree.leaves(block)
-    ]
-    return np.hstack(leaves).view(np.uint32)
+def _hashes(block: Batch, factors: NDArray[np.uint64]) -> RowHashes:
+    bits = row_bits(jax.tree.map(lambda leaf: leaf.astype(np.float32, copy=False), block))
+    rounded = (bits + (1 << (_ROUNDED_BITS - 1))) >> _ROUNDED_BITS
+    upper = np.einsum("ij,j->i", rounded, factors) << _HALF
+    lower = np.einsum("ij,j->i", bits, factors) >> _HALF
+    return np.asarray(upper | lower, np.uint64)
 
 
 def overlap_beyond_chance(inputs: RowHashes, known: RowHashes) -> int:
+    """Count the inputs that occur among the known rows, exactly or rounded; or 0, if chance explains them."""
+    return _overlap(inputs, known) or _overlap(inputs >> _HALF, known >> _HALF)
+
+
+def _overlap(inputs: RowHashes, known: RowHashes) -> int:
     """Count the inputs that occur among the known rows; or give 0, if chance explains that many.
 
     Discrete rows coincide by chance. But if both sets are draws from one distribution, the copies of a row

@@ -15,21 +15,24 @@ from nonvacuous.core.neighbours import LARGE_RISE, MIN_ROWS, Indices, Labels, er
 from nonvacuous.core.randomness import hashed_words
 from nonvacuous.core.units import Groups
 
-_PARTS, _PROBED_ROWS, _PROBED_BYTES = 8, 256, 1 << 24
+_PARTS = 8
+_PROBED_ROWS = 256
+_PROBED_BYTES = 1 << 24
 # Features that depend on one another coincide several times as often as independent ones.
-_TIMES_HALVES, _TIMES_TREE = 10, 50
+_TIMES_HALVES = 10
+_TIMES_TREE = 50
 # Clean public tables have up to about one copy in a hundred rows.
-_MIN_COPIES, _MIN_SHARE = 3, 0.02
+_MIN_COPIES = 3
+_MIN_SHARE = 0.02
 # Where more of the plausible rows than this occur, they are bound to recur.
 _MAX_OCCUPANCY = 0.25
 
 
 def running_hashes(x: Features) -> NDArray[np.uint64]:
     """For each row, a linear hash of its first part, of its first two parts, and so on."""
-    width = sum(leaf.size for leaf in jax.tree.leaves(example_of(x)))
     starts = _starts(x)
-    factors = hashed_words(b"repeats", width) | np.uint64(1)
-    parts = (np.add.reduceat(_bits(block) * factors, starts, axis=1) for block in blocks(x))
+    factors = hash_factors(x)
+    parts = (np.add.reduceat(row_bits(block) * factors, starts, axis=1) for block in blocks(x))
     return np.concatenate([each.cumsum(axis=1, dtype=np.uint64) for each in parts])
 
 
@@ -63,7 +66,14 @@ def first_of_each(values: NDArray[np.integer], rows: Indices) -> Indices:
     return np.sort(rows[np.unique(values[rows], return_index=True)[1]])
 
 
-def _bits(block: Batch) -> NDArray[np.unsignedinteger]:
+def hash_factors(x: Features) -> NDArray[np.uint64]:
+    """A random odd number for each feature. A row's hash is the sum of its `row_bits` times these."""
+    width = sum(leaf.size for leaf in jax.tree.leaves(example_of(x)))
+    return hashed_words(b"repeats", width) | np.uint64(1)
+
+
+def row_bits(block: Batch) -> NDArray[np.unsignedinteger]:
+    """Each row's features, flattened, with the bits of each as a whole number."""
     # Adding 0 turns −0 into 0.
     leaves = [(leaf + leaf.dtype.type(0)).reshape(len(leaf), -1) for leaf in jax.tree.leaves(block)]
     return np.hstack([leaf.view(f"u{leaf.dtype.itemsize}") for leaf in leaves])
@@ -72,7 +82,7 @@ def _bits(block: Batch) -> NDArray[np.unsignedinteger]:
 def _starts(x: Features) -> NDArray[np.int64]:
     """Where to cut the columns, so that each part tells rows apart about equally well. Padding does not."""
     wanted = min(_PROBED_ROWS, max(2, _PROBED_BYTES // row_bytes(x)))
-    bits = _bits(taken(x, np.random.default_rng(0).integers(row_count(x), size=wanted)))
+    bits = row_bits(taken(x, np.random.default_rng(0).integers(row_count(x), size=wanted)))
     information = np.log(wanted / (1 + np.sum(bits[1:] == bits[:-1], axis=0)))
     before = np.cumsum(information) - information
     return np.unique(np.floor(_PARTS * before / (information.sum() + 1e-9)), return_index=True)[1]
@@ -88,7 +98,8 @@ def _by_tree(running: NDArray[np.uint64]) -> float:
 
     The rows must be distinct, or copies would pass for such dependence.
     """
-    parts, chance = np.diff(running, axis=1, prepend=np.uint64(0)).T, 1.0
+    parts = np.diff(running, axis=1, prepend=np.uint64(0)).T
+    chance = 1.0
     alone = list(map(_matching, parts))
     for place, part in enumerate(parts):
         given = (_matching(part + parts[other]) / alone[other] for other in range(place) if alone[other])

@@ -1,16 +1,18 @@
 """Checks of a table's named columns: signs of dependent rows, and remarks on what limits the bound's use."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.core.dependence import Sign, consequence, representatives
+from nonvacuous.core.dependence import Sign, consequence, representatives, serial_sign
 from nonvacuous.core.errors import abridged
 from nonvacuous.core.examples import Examples, Rows
 from nonvacuous.core.neighbours import LARGE_RISE, MIN_RISE, MIN_ROWS, Labels, errors_along, errors_within
+from nonvacuous.core.serials import is_telling_serial
 from nonvacuous.core.units import Groups
 from nonvacuous.risks.independence import signs_for
 from nonvacuous.risks.risk import Risk
@@ -70,6 +72,7 @@ def findings(observed: Iterable[Observed], examples: Examples, groups: Groups, r
     rows = representatives(groups, len(examples.y))
     labels = Labels.of(examples.y, classifies=risk.classifies, by_class=risk.trained.by_class)
     units = "rows" if groups is None else "groups"
+    features = [each for each in columns if each.is_feature]
     signs = signs_for(examples, groups, risk)
     recurring = sorted(_recurring(columns, rows), key=_likeliest_subject_first)
     named = _named_subject(recurring, units)
@@ -77,7 +80,7 @@ def findings(observed: Iterable[Observed], examples: Examples, groups: Groups, r
         named = _shared_value(recurring, examples, labels, units)
         named = named or _panel(recurring, columns, units)
         named = named or _close_times(columns, examples, labels, rows, units)
-    features = [each for each in columns if each.is_feature]
+        named = named or _serial(features, labels, rows, units)
     remarks = (*_dates(features), *_leaks(features, labels, rows))
     return Findings((named,) if named else signs, remarks)
 
@@ -171,6 +174,18 @@ def _close_times(
         if errors.show_dependence():
             seen = f"The {units} that are close in {column.name!r} are related, as in a time series"
             return Sign(f"{seen}: {consequence(errors)}")
+    return None
+
+
+def _serial(features: Sequence[Observed], labels: Labels, rows: Rows, units: str) -> Sign | None:
+    """Find a column of whole numbers that numbers the rows, in any order, and tells the label."""
+    for column in features:
+        if column.is_text or column.is_time or np.any(column.values[:MIN_ROWS] % 1 > 0):
+            continue
+        filled = _filled(column, rows)
+        if is_telling_serial(column.values[filled], labels.classes[filled]):
+            advice = f"Give --ignore {shlex.quote(column.name)} (in Python, leave that column out)."
+            return serial_sign(f"Column {column.name!r}", units, advice)
     return None
 
 

@@ -261,3 +261,16 @@ def test_a_surrogate_that_is_forged_too_or_missing_fails(folder, made):
     assert nv.verify(folder).status == "failed"
     with pytest.raises(nv.InputError, match="surrogate="):
         nv.Run(made.certificate, made.subject).save(folder, overwrite=True)
+
+
+@pytest.mark.parametrize(("width", "decimals"), [(3, 3), (30, 4), (30, 5), (784, 5)])
+def test_inputs_that_lost_some_decimals_are_still_known(width, decimals):
+    x, fresh = np.random.default_rng(0).normal(size=(2, 400, width))
+    assert overlap_beyond_chance(row_hashes(x.round(decimals)), row_hashes(x)) > 30
+    assert overlap_beyond_chance(row_hashes(fresh.round(decimals)), row_hashes(x)) == 0
+
+
+def test_exact_copies_are_known_where_rounding_makes_all_rows_alike():
+    x = 1000 + np.random.default_rng(0).random((800, 2))
+    assert overlap_beyond_chance(row_hashes(x[:400]), row_hashes(x[:400])) == 400
+    assert overlap_beyond_chance(row_hashes(x[400:]), row_hashes(x[:400])) == 0

@@ -59,7 +59,32 @@ def images(rng, n=N):
     return np.pad(rng.random((n, 8, 8)), ((0, 0), (6, 6), (6, 6)))
 
 
+def with_readings(rng, x, count=3):
+    return np.hstack([x, rng.normal(size=(len(x), count))])
+
+
+def by_town(rng, levels):
+    x = one_hot(rng, levels)
+    return with_readings(rng, x), x[:, : levels[0]].argmax(axis=1) % 2 == 1
+
+
+def few_clusters(rng):
+    kind = rng.integers(4, size=5000)
+    return rng.normal(size=(4, 10))[kind] + 0.01 * rng.normal(size=(5000, 10)), kind % 2
+
+
+def sorted_incomes(rng, spread):
+    return by_first_column(with_readings(rng, np.sort(rng.lognormal(spread, 0.5, N)).round()[:, None]))
+
+
 INDEPENDENT = {
+    "a category that decides, and readings": lambda rng: by_town(rng, [40]),
+    "two categories and readings": lambda rng: by_town(rng, [25, 4]),
+    "answers and readings": lambda rng: by_first_column(with_readings(rng, rng.integers(2, size=(N, 40)))),
+    "two tight clusters in each class": few_clusters,
+    "sorted by whole numbers that seldom repeat": lambda rng: sorted_incomes(rng, 8),
+    "sorted by whole numbers that never repeat": lambda rng: sorted_incomes(rng, 15),
+    "a row number that tells nothing": lambda rng: (with_readings(rng, np.arange(N)[:, None]), coins(rng)),
     "one column": lambda rng: by_first_column(rng.normal(size=(N, 1))),
     "few rows": lambda rng: by_first_column(rng.normal(size=(40, 5))),
     "many columns": lambda rng: by_first_column(rng.normal(size=(N, 300))),
@@ -119,7 +144,24 @@ def in_a_pytree(rng):
     return {"near": x[:, :4] * 1000, "far": x[:, 4:].reshape(N, 2, 3)}, y, who
 
 
+def fixed_answers(rng, readings, answers=40, count=100, copies=8):
+    x, y, who = subjects(rng, rng.integers(2, size=(count, answers)), copies=copies)
+    return with_readings(rng, x, readings), y, who
+
+
+def augmented(rng, count, copies, noise=0.01):
+    return subjects(rng, rng.normal(size=(count, 43)), noise, copies)
+
+
 DEPENDENT = {
+    "fixed answers and two readings": (lambda rng: fixed_answers(rng, 2), "near copies"),
+    "fixed answers and three readings": (lambda rng: fixed_answers(rng, 3), "near copies"),
+    "fewer fixed answers than readings": (lambda rng: fixed_answers(rng, 30, answers=20), "near copies"),
+    "fixed answers at many visits": (lambda rng: fixed_answers(rng, 3, count=60, copies=160), "near copies"),
+    "more copies than neighbours": (lambda rng: augmented(rng, 60, 160), "near copies"),
+    "many loose copies": (lambda rng: augmented(rng, 200, 200, 0.3), "near copies"),
+    "few originals": (lambda rng: augmented(rng, 15, 40), "near copies"),
+    "few originals and many copies": (lambda rng: augmented(rng, 15, 2000), "near copies"),
     "copies": (lambda rng: subjects(rng, rng.normal(size=(100, 2))), "500 of the 600 rows repeat"),
     "copied answers": (lambda rng: subjects(rng, rng.integers(2, size=(100, 12))), "rows repeat"),
     "copied tokens": (lambda rng: subjects(rng, sentences(rng, 100)), "500 of the 600 rows repeat"),
@@ -157,6 +199,34 @@ def test_groups_that_split_a_subject_are_found(noise, words):
 def test_a_time_series_is_found_whatever_its_label(label):
     series = lfilter([1], [1, -0.97], np.random.default_rng(0).normal(size=(N, 11)), axis=0)
     assert "Neighbouring rows" in seen(series[:, :10], label(series[:, 10]))
+
+
+SERIALS = {
+    "even": lambda rng: np.arange(N),
+    "with gaps": lambda rng: rng.integers(1, 200, N).cumsum(),
+    "with rows deleted": lambda rng: np.sort(rng.choice(N * 5 // 4, N, replace=False)),
+    "in two ranges": lambda rng: np.arange(N) + 100_000 * (np.arange(N) > 250),
+    "scaled and falling": lambda rng: np.linspace(1.7, -1.7, N),
+}
+
+
+@pytest.mark.parametrize("serial", SERIALS.values(), ids=SERIALS)
+def test_a_serial_number_that_tells_the_label_is_found(serial):
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        x = np.column_stack([rng.normal(size=(N, 5)), serial(rng)])
+        assert "Feature 5 (counting from 0) numbers the rows" in seen(x, np.arange(N) >= 200)
+        assert seen(x[:, :5], np.arange(N) >= 200) == ""
+
+
+def test_a_serial_number_is_found_after_shuffling_among_groups_and_for_a_quantity():
+    rng = np.random.default_rng(0)
+    number = rng.permutation(5000)
+    x = with_readings(rng, number[:, None])
+    assert "numbers the rows" in seen(x, number < 50)
+    assert "numbers the rows" in seen(x, np.sort(rng.normal(size=5000))[number])
+    who = np.int32(number // 10)
+    assert "numbers the groups" in seen(with_readings(rng, who[:, None]), who < 200, who)
 
 
 def test_a_source_is_checked_as_its_arrays_are():
@@ -199,5 +269,7 @@ def test_the_refusal_says_what_to_type():
     refuse_dependence([])
     with pytest.raises(nv.InputError, match=r"Seen\. .*--group NAME .*--independent"):
         refuse_dependence([Sign("Seen.")])
+    with pytest.raises(nv.InputError, match=r"Seen\. Leave it out\. If you know"):
+        refuse_dependence([Sign("Seen.", advice="Leave it out.")])
     with pytest.raises(nv.InputError, match="--group 'Patient No' "):
         refuse_dependence([Sign("Seen.", "Patient No")])
