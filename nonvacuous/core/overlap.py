@@ -17,7 +17,7 @@ The upper half hashes the row rounded to about two digits, which a copy that los
 """
 
 _FALSE_ALARM = 5e-7
-_HALF = 32
+_HALF = np.uint64(32)
 # Of the 23 bits in a float32's fraction.
 _ROUNDED_BITS = 18
 

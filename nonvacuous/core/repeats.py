@@ -63,6 +63,9 @@ def copy_count(x: Features, labels: Labels, groups: Groups, running: NDArray[np.
 
 def first_of_each(values: NDArray[np.integer], rows: Indices) -> Indices:
     """Among these rows, the first with each value, in their order."""
+    # Most data have no repeats, and a plain sort shows that far quicker than the search does.
+    if np.diff(np.sort(values[rows])).all():
+        return rows
     return np.sort(rows[np.unique(values[rows], return_index=True)[1]])
 
 

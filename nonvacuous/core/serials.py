@@ -48,7 +48,7 @@ def _candidates(x: Features, rows: Indices) -> Iterator[tuple[int, NDArray[np.fl
     sample = _matrix(taken(x, rows[spread])).astype(np.float64)
     distinct = 1 + np.count_nonzero(np.diff(np.sort(sample, axis=0), axis=0), axis=0)
     steps = np.diff(sample, axis=0)
-    is_sorted = (steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)
+    is_sorted = (steps.min(axis=0, initial=0) == 0) | (steps.max(axis=0, initial=0) == 0)
     is_whole = (sample == sample.round()).all(axis=0)
     places = np.flatnonzero((distinct > _MIN_DISTINCT_SHARE * len(sample)) & (is_whole | is_sorted))
     places = places[np.argsort(~is_sorted[places], kind="stable")][:_MAX_COLUMNS]
