@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 from harness import as_script, markdown, remark, write
 
-from nonvacuous.recipes import table_warnings
+from nonvacuous.recipes.own_data import Settings, prepare_file
+from nonvacuous.storage.schema import Layout
+from nonvacuous.tables.reading import Reading
 
 # One row for each person, object or draw: KEEL's tables by name, and R's by package, name and label.
 INDEPENDENT = [
@@ -43,9 +45,6 @@ INDEPENDENT = [
     *("carData Salaries rank", "carData Wells switch", "ISLR Hitters League", "ISLR Auto origin"),
     *("MASS Melanoma ulcer", "MASS Aids2 status", "modeldata ad_data Class", "wooldridge k401ksubs e401k"),
     "survival flchain death",
-]
-# Of the same kind, but listed when the checks were final. A change to the checks calls for a new list.
-FRESH = [
     "AER DoctorVisits private",
     "AER PhDPublications married",
     "AER RecreationDemand ski",
@@ -66,6 +65,29 @@ FRESH = [
     "wooldridge beauty union",
     "wooldridge bwght male",
     "wooldridge econmath calculus",
+]
+# Of the same kind, but listed when the checks were final. A change to the checks calls for a new list.
+FRESH = [
+    "AER CPSSW8 gender",
+    "AER Fertility2 morekids",
+    "AER GSOEP9402 school",
+    "AER Medicaid1986 program",
+    "carData Womenlf partic",
+    "carData WVS poverty",
+    "causaldata nhefs qsmk",
+    "Ecdat Fishing mode",
+    "Ecdat HI whi",
+    "Ecdat Kakadu answer",
+    "MASS survey Sex",
+    "medicaldata licorice_gargle treat",
+    "openintro babies smoke",
+    "openintro hsb2 prog",
+    "Stat2Data ICU Survive",
+    "Stat2Data MedGPA Acceptance",
+    "wooldridge alcohol abuse",
+    "wooldridge fertil2 usemeth",
+    "wooldridge gpa2 athlete",
+    "wooldridge loanapp approve",
 ]
 # Several rows for each subject, or one for each moment.
 DEPENDENT = [
@@ -105,10 +127,9 @@ def outcome(name: str, scratch: Path) -> Outcome:
     """Write the table as CSV, and take the command's steps up to training."""
     frame, label = frame_of(name)
     frame.to_csv(scratch / "table.csv", index=False)
-    stops = table_warnings(scratch / "table.csv", label=label, remarks=False)
-    warnings = table_warnings(scratch / "table.csv", label=label)[len(stops) :]
-    signs = " ".join(stops)
-    remarks = "; ".join(each.split(". ")[0] for each in warnings)
+    table = prepare_file(scratch / "table.csv", Layout(), Reading(label), Settings())
+    signs = " ".join(sign.seen for sign in table.signs)
+    remarks = "; ".join(each.split(". ")[0] for each in table.warnings)
     remark(f"{name}: {signs or 'passes'}")
     return Outcome(f"`{'::'.join(name.split()[:2])}`", signs, remarks, f"{len(frame):,}")
 
