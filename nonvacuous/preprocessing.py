@@ -174,12 +174,7 @@ def _is_identifier(column: Column, numbers: Floats, rows: Rows, units: disclosur
         return False
     if not _holds_numbers(column, numbers):
         return disclosure.is_named_as_identifier(column.name, column.cells.iloc[rows].nunique())
-    filled = ~np.isnan(numbers[rows])
-    values = numbers[rows][filled]
-    if (values % 1).any():
-        return False
-    is_named = disclosure.is_named_as_identifier(column.name, len(np.unique(values)))
-    return is_named or disclosure.is_numbering(column.name, values, rows[filled], units[filled])
+    return disclosure.as_identifier(column.name, numbers[rows], rows, units) is not None
 
 
 def _refuse_if_read(steps: Any, x: Any, identifier: Column) -> None:

@@ -16,6 +16,8 @@ from nonvacuous.tables.values import Floats
 MIN_UNITS = 5
 """A run holds no category, and no statistic, that fewer of the prior's rows or groups stand behind."""
 
+IDENTIFIES = "its name says that it identifies someone"
+NUMBERS_ROWS = "it only numbers the rows"
 TOO_FEW = "too few of the prior's rows or groups fill it in, or differ in it"
 """A reason to leave a column out. Its name may then be someone's, as after one-hot encoding."""
 
@@ -35,6 +37,7 @@ _NAMES_SOMEONE = re.compile(
     # Any name is taken for a person's, unless it is said to be a thing's.
     rf"|(?!(.* )?({_THING}) ?name$).*name"
 )
+_SERIAL = re.compile(r"(.* )?(id|no|nr|num|number|key|index|serial|invoice|ticket|order|receipt|row)")
 # A column with fewer values, such as "phone" for yes or no, describes people but does not name them.
 _MIN_IDENTIFIERS = 8
 
@@ -75,8 +78,23 @@ def without_rare_names(left_out: dict[str, str]) -> dict[str, str]:
 
 def is_named_as_identifier(name: str, distinct_values: int) -> bool:
     """Whether a column of texts or whole numbers is called a person's name, address or number."""
-    words = " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
-    return distinct_values >= _MIN_IDENTIFIERS and _NAMES_SOMEONE.fullmatch(words) is not None
+    return distinct_values >= _MIN_IDENTIFIERS and _NAMES_SOMEONE.fullmatch(_words(name)) is not None
+
+
+def as_identifier(name: str, values: Floats, rows: NDArray[Any], units: Units) -> str | None:
+    """The reason to leave out a column of numbers, if they are whole and name people or number the rows."""
+    filled = np.isfinite(values)
+    values, rows, units = values[filled], rows[filled], units[filled]
+    if (values % 1).any():
+        return None
+    if is_named_as_identifier(name, len(pd.unique(values))):
+        return IDENTIFIES
+    return NUMBERS_ROWS if is_numbering(name, values, rows, units) else None
+
+
+def _words(name: str) -> str:
+    """Cut a name such as patientID or order_no into words."""
+    return " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
 
 
 def is_numbering(name: str, values: Floats, places: NDArray[Any], units: Units) -> bool:
@@ -91,5 +109,5 @@ def is_numbering(name: str, values: Floats, places: NDArray[Any], units: Units) 
     steps = np.diff(values[order]) / np.diff(places[order])
     # Measurements in so narrow a range would repeat about this often.
     expected_repeats = distinct**2 / (2 * (np.ptp(values) + 1))
-    is_called_id = re.search(r"(?i:(^|[\W_])(id|no|nr|key|index))\W*$|[a-z]I[dD]$", name) is not None
+    is_called_id = _SERIAL.fullmatch(_words(name)) is not None
     return bool(np.ptp(steps) == 0 or expected_repeats > 9 or is_called_id)

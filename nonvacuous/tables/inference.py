@@ -35,8 +35,6 @@ from nonvacuous.tables.values import holds_number, values_of
 
 MAX_CATEGORIES = 100
 _MAX_IMAGE_ROWS = 10_000
-_IDENTIFIES = "its name says that it identifies someone"
-_NUMBERS_ROWS = "it only numbers the rows"
 
 Reason = str
 """Why a column is left out."""
@@ -144,7 +142,7 @@ class _Learner:
         merged, keys = pd.factorize(np.array(list(map(cells.KEYS[matching], texts)), object), sort=True)
         codes = merged[codes]
         if disclosure.is_named_as_identifier(known.name, len(keys)):
-            return _IDENTIFIES
+            return disclosure.IDENTIFIES
         if disclosure.hardly_varies(codes, self.units):
             return disclosure.TOO_FEW
         counts = np.bincount(codes) * disclosure.shared_by_enough(codes, self.units)
@@ -158,24 +156,12 @@ class _Learner:
         if isinstance(field, Times):
             field = self.notation.of_times(column, field)
         if isinstance(field, Numbers):
-            if reason := self._as_identifier(known):
-                return reason
             field = self.notation.of_numbers(column, field, is_feature=True)
         values = values_of(known, field)
+        is_plain = isinstance(field, Numbers) and field.unit is None
+        if is_plain and (reason := disclosure.as_identifier(known.name, values, self.rows, self.units)):
+            return reason
         return disclosure.TOO_FEW if disclosure.would_disclose(values, self.units) else _scaled(field, values)
-
-    def _as_identifier(self, known: Column) -> Reason | None:
-        """The reason to leave out a column of whole numbers that name rows or people."""
-        if not all(re.fullmatch(r"[-+]?\d+(\.0)?", cells.text_of(cell).strip()) for cell in known.sample()):
-            return None
-        values = pd.to_numeric(known.cells.astype(object), errors="coerce").to_numpy(
-            np.float64, na_value=np.nan
-        )
-        filled = np.isfinite(values)
-        values, rows, units = values[filled], self.rows[filled], self.units[filled]
-        if disclosure.is_named_as_identifier(known.name, len(np.unique(values))):
-            return _IDENTIFIES
-        return _NUMBERS_ROWS if disclosure.is_numbering(known.name, values, rows, units) else None
 
 
 def _table_fields(table: Table, learner: _Learner, label: str) -> tuple[tuple[Field, ...], dict[str, Reason]]:
@@ -218,8 +204,8 @@ def _array_fields(
         field, values = Numbers(str(place)), feature[rows]
         if disclosure.hardly_varies(values, units):
             left_out[field.name] = disclosure.TOO_FEW
-        elif (values % 1 == 0).all() and disclosure.is_numbering("", values.astype(np.float64), rows, units):
-            left_out[field.name] = _NUMBERS_ROWS
+        elif reason := disclosure.as_identifier("", values.astype(np.float64), rows, units):
+            left_out[field.name] = reason
         fields.append(field if field.name in left_out else _scaled(field, values))
     return tuple(fields), left_out
 

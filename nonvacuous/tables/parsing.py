@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import pyarrow
 from msgspec import structs
 from numpy.typing import NDArray
 
@@ -53,6 +54,8 @@ def parse(whole: Source, reading: Reading, key: jax.Array, share: float) -> Pars
     groups = groups_of(source, reading.group)
     rows = prior_rows(key, len(source.lines), share, groups)
     learnt = learn_schema(source, rows, groups, reading)
+    # The values are about to be held beside the text, which is the peak of the whole command.
+    pyarrow.default_memory_pool().release_unused()
     values = column_values(learnt, source)
     left_out = learnt.left_out
     if isinstance(source, Table):

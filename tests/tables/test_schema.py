@@ -65,6 +65,7 @@ def test_na_is_a_class_or_a_group_among_codes_of_two_letters():
         ("n", np.sort(RNG.choice(600, 200, replace=False))),
         ("n", 1000 * ROWS[::-1]),
         ("n", list(map(str, ROWS))),
+        ("invoice", np.sort(RNG.choice(10**6, 200, replace=False))),
         ("orderId", RNG.choice(10**9, 200)),
         ("Phone number", RNG.choice(10**9, 200)),
         ("patient_id", ROWS // 10),
