@@ -176,7 +176,6 @@ def measure(rounds: int) -> dict[str, Any]:
             {"n": n, "trials": trials, "megabytes": fresh.in_a_new_process(fresh.certify_memory, n, trials)}
             for n, trials in ((55_000, 165_000), (55_000, 1_650_000), (550_000, 1_650_000))
         ],
-        "large_table": fresh.large_table(),
         "help": fresh.help_command(),
     }
 

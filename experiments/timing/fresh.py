@@ -1,16 +1,11 @@
 """Measurements that need a process of their own: nothing compiled yet, and a peak memory of its own."""
 
-import contextlib
-import io
 import multiprocessing
-import runpy
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 import flax.linen as nn
@@ -52,28 +47,6 @@ def certify_memory(n: int, trials: int) -> float:
     objective = nv.objective(model, prior, (x[:2000], y[:2000]))
     nv.certify(model, prior, objective.posterior(*objective.init()), (x, y), key=key, trials=trials)
     return peak_megabytes() - (x.nbytes + y.nbytes) / 1e6
-
-
-def large_table(rows: int = 1_000_000, features: int = 50) -> dict[str, float]:
-    """The default `nonvacuous certify` on a CSV file."""
-    x = np.random.default_rng(0).normal(size=(rows, features))
-    header = ",".join([*(f"x{number}" for number in range(features)), "label"])
-    with tempfile.TemporaryDirectory() as folder:
-        path, table = Path(folder, "table.csv"), np.column_stack([x, x[:, 0] * x[:, 1] > 0])
-        np.savetxt(path, table, "%.17g", ",", header=header, comments="")
-        return {"rows": rows, "features": features, **in_a_new_process(_certify_file, path)}
-
-
-def _certify_file(path: Path) -> dict[str, float]:
-    began = time.perf_counter()
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        sys.argv = ["nonvacuous", "certify", str(path), "--out", str(path.with_suffix(""))]
-        try:
-            runpy.run_module("nonvacuous", run_name="__main__")
-        except SystemExit as ended:
-            if ended.code:
-                raise
-    return {"seconds": time.perf_counter() - began, "megabytes": peak_megabytes()}
 
 
 def help_command() -> dict[str, float | bool]:

@@ -26,12 +26,7 @@ def report(measured: dict[str, Any]) -> str:
     ]
     command = measured["help"]
     imports = "imports" if command["imports_jax"] else "does not import"
-    table = measured["large_table"]
-    ending = (
-        f"`nonvacuous certify` takes {_time(table['seconds'])} and {table['megabytes'] / 1000:.1f} GB for "
-        f"a CSV file of {table['rows']:,} rows and {table['features']} features. "
-        f"`nonvacuous --help` takes {_time(command['seconds'])} and {imports} JAX."
-    )
+    ending = f"`nonvacuous --help` takes {_time(command['seconds'])} and {imports} JAX."
     return "\n\n".join(["# Benchmark", heading, markdown(rows), markdown(memory), ending]) + "\n"
 
 
