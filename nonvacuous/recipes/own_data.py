@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-import pyarrow
 
 from nonvacuous import risks
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
@@ -181,20 +180,16 @@ class Prepared(NamedTuple):
 
 def prepare(source: Source, reading: Reading, settings: Settings) -> Prepared:
     """Split the rows, learn the schema on the prior's, apply it to all, and check them."""
-    return _checked(_parsed(source, reading, settings), settings)
+    reading = replace(reading, quantity=settings.is_regression)
+    return _checked(parse(source, reading, settings.key, settings.share), settings)
 
 
 def prepare_file(
     data: Folder, layout: Layout, reading: Reading, settings: Settings, folder: Folder | None = None
 ) -> Prepared:
     """Read a file and prepare it. `folder` is the user's own copy of a named data set."""
-    source = read_source(data, layout, label=reading.label, folder=folder)
-    if not isinstance(source, Table) and (reading.named_columns or reading.decimal or layout != Layout()):
-        raise InputError("--ignore, --text and the options that say how to read a table are for tables only.")
-    parsed = _parsed(source, reading, settings)
-    # The text is the largest thing in memory, and the allocator would keep its room for later.
-    del source
-    pyarrow.default_memory_pool().release_unused()
+    reading = replace(reading, quantity=settings.is_regression)
+    parsed = parse(_read(data, layout, reading, folder), reading, settings.key, settings.share)
     table = _checked(parsed, settings)
     if Path(data).is_file():
         with Path(data).open("rb") as file:
@@ -202,8 +197,11 @@ def prepare_file(
     return table
 
 
-def _parsed(source: Source, reading: Reading, settings: Settings) -> Parsed:
-    return parse(source, replace(reading, quantity=settings.is_regression), settings.key, settings.share)
+def _read(data: Folder, layout: Layout, reading: Reading, folder: Folder | None) -> Source:
+    source = read_source(data, layout, label=reading.label, folder=folder)
+    if not isinstance(source, Table) and (reading.named_columns or reading.decimal or layout != Layout()):
+        raise InputError("--ignore, --text and the options that say how to read a table are for tables only.")
+    return source
 
 
 def _checked(parsed: Parsed, settings: Settings) -> Prepared:

@@ -1,8 +1,10 @@
 """The steps from a table to its schema and values, after which its text is no longer needed."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import pandas as pd
 import pyarrow
 from msgspec import structs
 from numpy.typing import NDArray
@@ -20,6 +22,10 @@ from nonvacuous.tables.observed import Observed, observed_columns
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import Source
 from nonvacuous.tables.table import Column, Table
+from nonvacuous.tables.values import values_of
+
+# A shorter column's memory is not worth a call to the system.
+_MANY_ROWS = 100_000
 
 
 class Parsed(NamedTuple):
@@ -44,18 +50,25 @@ class Parsed(NamedTuple):
     in_full: list[str]
 
 
-def parse(whole: Source, reading: Reading, key: jax.Array, share: float) -> Parsed:
-    """Give a `share` of the rows to the prior, learn the schema on those, and apply it to all."""
-    if isinstance(whole, Table):
-        check_rows(whole)
-    label = label_name(whole, reading)
-    dropped = dropped_labels(required_labels(whole, label), reading)
-    source = labelled(whole, label, dropped)
+def parse(source: Source, reading: Reading, key: jax.Array, share: float) -> Parsed:
+    """Give a `share` of the rows to the prior, learn the schema on those, and apply it to all.
+
+    A table's text is the largest thing in memory. If the caller keeps no hold on it, it is freed on the way.
+    """
+    if isinstance(source, Table):
+        check_rows(source)
+    all_rows = len(source.lines)
+    label = label_name(source, reading)
+    dropped = dropped_labels(required_labels(source, label), reading)
+    source = labelled(source, label, dropped)
     groups = groups_of(source, reading.group)
     rows = prior_rows(key, len(source.lines), share, groups)
     learnt = learn_schema(source, rows, groups, reading)
-    # The values are about to be held beside the text, which is the peak of the whole command.
-    pyarrow.default_memory_pool().release_unused()
+    if isinstance(source, Table):
+        columns = list(source.columns)
+        source = replace(source, columns=(required_labels(source, label),))
+        _replace_text_by_numbers(columns, learnt)
+        source = replace(source, columns=tuple(columns))
     values = column_values(learnt, source)
     left_out = learnt.left_out
     if isinstance(source, Table):
@@ -72,7 +85,19 @@ def parse(whole: Source, reading: Reading, key: jax.Array, share: float) -> Pars
         observed=list(observed_columns(source, schema, values)),
         labels=required_labels(source, label),
         targets=targets_of(schema, source),
-        unlabelled=len(whole.lines) - len(source.lines),
+        unlabelled=all_rows - len(source.lines),
         reading=list(describe_reading(source, schema)),
         in_full=list(describe_reading(source, learnt)),
     )
+
+
+def _replace_text_by_numbers(columns: list[Column], schema: Schema) -> None:
+    """Read the columns of numbers in place, so that their text and their numbers are not both held."""
+    fields = {field.name: field for field in schema.columns if isinstance(field, Numbers)}
+    for place, column in enumerate(columns):
+        if column.name in fields and column.kind in "OU":
+            columns[place] = replace(
+                column, cells=pd.Series(values_of(column, fields[column.name]), copy=False)
+            )
+            if len(column.lines) >= _MANY_ROWS:
+                pyarrow.default_memory_pool().release_unused()
