@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 
 from harness import as_script, markdown, remark, write
 
-from nonvacuous.recipes.own_data import Settings, prepare_file
-from nonvacuous.storage.schema import Layout
-from nonvacuous.tables.reading import Reading
+from nonvacuous.recipes import table_warnings
 
 # One row for each person, object or draw: KEEL's tables by name, and R's by package, name and label.
 INDEPENDENT = [
@@ -129,10 +127,11 @@ def outcome(name: str, scratch: Path) -> Outcome:
     """Write the table as CSV, and take the command's steps up to training."""
     frame, label = frame_of(name)
     frame.to_csv(scratch / "table.csv", index=False)
-    reading = Reading(label, missing=MISSING.get(name, ()))
-    table = prepare_file(scratch / "table.csv", Layout(), reading, Settings())
-    signs = " ".join(sign.seen for sign in table.signs)
-    remarks = "; ".join(each.split(". ")[0] for each in table.warnings)
+    options: dict[str, Any] = {"label": label, "missing": MISSING.get(name, ())}
+    warnings = table_warnings(scratch / "table.csv", **options)
+    stops = table_warnings(scratch / "table.csv", remarks=False, **options) if warnings else ()
+    signs = " ".join(stops)
+    remarks = "; ".join(each.split(". ")[0] for each in warnings[len(stops) :])
     remark(f"{name}: {signs or 'passes'}")
     return Outcome(f"`{'::'.join(name.split()[:2])}`", signs, remarks, f"{len(frame):,}")
 

@@ -25,7 +25,7 @@ SOURCES = {
     "Wine quality": ("winequality-white.csv", "jbrownlee/Datasets"),
 }
 # The answers to the command's questions.
-OPTIONS = {"Bank": ["--missing", "pdays=999"]}
+MISSING = {"Bank": ["pdays=999"]}
 
 
 def figures(table: Path, folder: Path, options: list[str]) -> list[str]:
@@ -44,8 +44,9 @@ def main(tables: Path, out: Path) -> bool:
     rows = [["Table", "n", "Bound", "Holdout", "Excess", "Guessing", "Hidden layers"]]
     stopped = []
     for name, (file, _) in SOURCES.items():
-        options = OPTIONS.get(name, [])
-        if not options and (signs := table_warnings(tables / file, remarks=False)):
+        missing = MISSING.get(name, [])
+        options = [f"--missing={each}" for each in missing]
+        if signs := table_warnings(tables / file, missing=missing, remarks=False):
             stopped.append(f"{name} is stopped, and gets no bound. {signs[0]}")
         else:
             rows.append([name, *figures(tables / file, out / "runs" / Path(file).stem, options)])

@@ -134,7 +134,7 @@ def runs(tmp_path_factory):
     farms = pd.DataFrame({"farm": np.arange(400) // 4, "feed": rng.normal(size=400).round(2)})
     farms["weight"] = [f"{each:.1f} kg" for each in 500 + 40 * farms.feed + 5 * rng.normal(size=400)]
     farms["<script>\u202e"] = rng.normal(size=400).round(2)
-    farms["<b>note"] = "none taken"
+    farms["<b>note"] = [f"visit {row}" for row in range(len(farms))]
     options = ["--label", "weight", "--group", "farm", "--risk", "absolute=50"]
     made["weight by farm"] = certify_table(folder, "my farms", farms, *options)
     return made

@@ -68,10 +68,10 @@ DEPENDENT = {
     "a serial number with wide gaps": (
         shuffled(
             CLEAN.sort_values("label").assign(
-                invoice=np.random.default_rng(1).integers(100, 900, 600).cumsum()
+                stamp=np.random.default_rng(1).integers(100, 900, 600).cumsum()
             )
         ),
-        "'invoice' numbers the rows",
+        "'stamp' numbers the rows",
     ),
     "a series": (table(SERIES[:, :6], SERIES[:, 6] > 0), "Neighbouring rows"),
     "a shuffled series": (shuffled(table(SERIES[:, :6], SERIES[:, 6] > 0, day=DAYS)), "close in 'day'"),

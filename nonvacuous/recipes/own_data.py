@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -240,12 +241,17 @@ def _unknown_classes(parsed: Parsed, risk: Risk) -> list[str]:
 
 
 def table_warnings(
-    path: Folder, *, label: str | None = None, group: str | None = None, remarks: bool = True
+    path: Folder,
+    *,
+    label: str | None = None,
+    group: str | None = None,
+    missing: Sequence[str] = (),
+    remarks: bool = True,
 ) -> tuple[str, ...]:
     """Give what would stop `nonvacuous certify` on a classifier's table, and its warnings, without training.
 
     Args:
-        path, label, group: The file, and its `--label` and `--group`.
+        path, label, group, missing: The file, and its `--label`, `--group` and `--missing`.
         remarks: Also give the warnings that would not stop it.
 
     Returns:
@@ -255,7 +261,7 @@ def table_warnings(
     >>> table_warnings("copies.csv")[0][:40]
     '200 of the 400 rows repeat the features '
     """
-    table = prepare_file(path, Layout(), Reading(label, group=group), Settings())
+    table = prepare_file(path, Layout(), Reading(label, group=group, missing=tuple(missing)), Settings())
     stops = tuple(sign.seen for sign in table.signs)
     return stops + table.warnings if remarks else stops
 

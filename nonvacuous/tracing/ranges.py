@@ -62,9 +62,8 @@ def _after(equation: JaxprEqn, operands: list[Range]) -> list[Range]:
     """The ranges of an equation's results."""
     name = equation.primitive.name
     params = equation.params
-    if name == "jit" and params["name"] == "log_softmax":
-        # Its two terms cancel, which intervals cannot see.
-        return [Range(high=0, cause="log_softmax")]
+    if name == "jit" and params["name"] in _KNOWN:
+        return [_KNOWN[params["name"]]]
     if name in _CALLS:
         results = _results(params[_CALLS[name]], operands)
         is_activation = hasattr(jax.nn, params.get("name", ""))
@@ -173,6 +172,9 @@ _CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
 }
+
+# Functions whose terms cancel, which intervals cannot see.
+_KNOWN = {"log_softmax": Range(high=0, cause="log_softmax"), "ndtr": Range(0, 1)}
 
 _CAUSES = {"logistic": "sigmoid"}
 
