@@ -209,7 +209,19 @@ def errors_along(x: Features, labels: Labels, rows: Indices, own: slice = slice(
     columns = Columns.of(x, rows)
     keys = columns.sort_keys()
     keys[own] = True
-    return _errors(columns, ~columns.like(keys), labels, rows, np.arange(len(rows)), len(rows) // 20)
+    return _errors(
+        columns, ~columns.like(keys), labels, rows, np.arange(len(rows)), _reach(labels.classes[rows])
+    )
+
+
+def _reach(classes: Indices) -> int:
+    """A twentieth of the rows; or in a file sorted by its label, at most a tenth of an average class.
+
+    Hiding nearly all of a class would make much of the slightest dependence.
+    """
+    runs = 1 + np.count_nonzero(np.diff(classes))
+    is_sorted = runs == len(np.unique(classes))
+    return len(classes) // max(20, 10 * int(runs) if is_sorted else 0)
 
 
 def _is_sorted_quantity(values: NDArray[Any]) -> bool:

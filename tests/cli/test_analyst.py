@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import nonvacuous as nv
+from nonvacuous.core.units import prior_rows
 from nonvacuous.recipes import own_data
 from nonvacuous.report import report_page
 from nonvacuous.storage import folder as run_folder
@@ -89,7 +90,7 @@ def test_one_classs_error_is_counted_on_that_class_and_shown_by_its_label(comman
     FRAME.replace(SICK, "Zed").to_csv("t.csv", index=False)
     status, printed, _ = command("certify", "t.csv", *LINEAR, "--risk", "class-error=zed", "--holdout")
     run = nv.load("run")
-    rows = np.setdiff1d(np.arange(400), own_data.prior_rows(own_data.Settings().key, 400, 0.5))
+    rows = np.setdiff1d(np.arange(400), prior_rows(own_data.Settings().key, 400, 0.5))
     sick = rows[FRAME.label[rows] == SICK]
     answers = np.array(
         [line.split(",")[1] for line in command("predict", "run", "t.csv")[1].splitlines()[1:]]
