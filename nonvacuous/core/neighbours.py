@@ -215,13 +215,13 @@ def errors_along(x: Features, labels: Labels, rows: Indices, own: slice = slice(
 
 
 def _reach(classes: Indices) -> int:
-    """A twentieth of the rows; or in a file sorted by its label, at most a tenth of an average class.
+    """A twentieth of the rows. In a file sorted by its label, that is shared among the changes of label.
 
-    Hiding nearly all of a class would make much of the slightest dependence.
+    Hiding most of a class would make much of the slightest dependence.
     """
-    runs = 1 + np.count_nonzero(np.diff(classes))
-    is_sorted = runs == len(np.unique(classes))
-    return len(classes) // max(20, 10 * int(runs) if is_sorted else 0)
+    changes = int(np.count_nonzero(np.diff(classes)))
+    is_sorted = 0 < changes < len(np.unique(classes))
+    return len(classes) // (20 * changes if is_sorted else 20)
 
 
 def _is_sorted_quantity(values: NDArray[Any]) -> bool:
