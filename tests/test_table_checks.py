@@ -67,9 +67,7 @@ DEPENDENT = {
     ),
     "a serial number with wide gaps": (
         shuffled(
-            CLEAN.sort_values("label").assign(
-                stamp=np.random.default_rng(1).integers(100, 900, 600).cumsum()
-            )
+            CLEAN.sort_values("label").assign(stamp=np.random.default_rng(1).integers(100, 900, 600).cumsum())
         ),
         "'stamp' numbers the rows",
     ),
