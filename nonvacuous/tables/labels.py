@@ -18,6 +18,7 @@ from nonvacuous.tables.limits import MAX_CLASSES
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import Source
 from nonvacuous.tables.table import Column, Table, uncommented
+from nonvacuous.tables.values import places_among
 
 QUANTITY = "For a quantity, give --risk absolute=CAP or --risk squared=CAP."
 _USUAL_NAMES = ("label", "target", "class", "y")
@@ -163,10 +164,7 @@ def classes_in(labels: Column, matching: Matching, units: disclosure.Units) -> t
 
 
 def class_numbers(labels: Column, matching: Matching, classes: Sequence[str]) -> NDArray[np.int32]:
-    key = cells.KEYS[matching]
-    places = {key(name): place for place, name in enumerate(classes)}
-    texts, codes = labels.texts()
-    return np.array([places.get(key(text), NO_CLASS) for text in texts], np.int32)[codes]
+    return places_among(labels, matching, list(map(cells.KEYS[matching], classes)), NO_CLASS)
 
 
 def counted(column: Column) -> str:

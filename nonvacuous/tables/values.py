@@ -4,6 +4,7 @@ import contextlib
 import decimal
 import math
 import numbers as numeric_types
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError
-from nonvacuous.storage.schema import Categories, Durations, Field, Mark, Numbers, Times
+from nonvacuous.storage.schema import Categories, Durations, Field, Mark, Matching, Numbers, Times
 from nonvacuous.tables import cells
 from nonvacuous.tables.table import Column
 
@@ -39,14 +40,17 @@ def values_of(column: Column, field: Field) -> NDArray[Any]:
         case Durations():
             return _durations(column)
         case Categories():
-            return places_among(column, field)
+            return places_among(column, field.matching, field.values, -1)
 
 
-def places_among(column: Column, field: Categories) -> NDArray[np.int32]:
-    key = cells.KEYS[field.matching]
-    places = {value: place for place, value in enumerate(field.values)}
+def places_among(
+    column: Column, matching: Matching, keys: Sequence[str], otherwise: int
+) -> NDArray[np.int32]:
+    """Each row's place among the keys of some categories or classes."""
+    places = {key: place for place, key in enumerate(keys)}
+    key_of = cells.KEYS[matching]
     texts, codes = column.texts()
-    return np.array([places.get(key(text), -1) for text in texts], np.int32)[codes]
+    return np.array([places.get(key_of(text), otherwise) for text in texts], np.int32)[codes]
 
 
 def is_typed_number(cell: Any) -> bool:
