@@ -28,7 +28,7 @@ import nonvacuous as nv
 
 KEY = jax.random.key(0)
 # What `kl_inverse` promises in float32.
-_MOST_EXCESS = 1e-5
+_MAX_EXCESS = 1e-5
 # Above float32's rounding of the products here, and below TF32's.
 _MARGIN = 2.0**-13
 
@@ -66,7 +66,7 @@ def kl_inverse_checks() -> Iterator[Outcome]:
     excess = np.asarray(jax.jit(nv.kl_inverse)(*pairs.T), float) - [root(*pair) for pair in pairs.tolist()]
     yield Outcome(
         "`kl_inverse` is at most 1e-5 above float64, and never below",
-        bool(excess.min() >= -1e-13 and excess.max() <= _MOST_EXCESS),
+        bool(excess.min() >= -1e-13 and excess.max() <= _MAX_EXCESS),
         f"from {excess.min():.1e} to {excess.max():.1e} above, at {len(pairs):,} points",
     )
 

@@ -24,7 +24,7 @@ _COINS, _TRIALS, _GROUPS = (
 )
 _RISKS = "risks/test_certificates.py::"
 _FIGURES = f"{_RISKS}test_the_figures_are_the_risks_own"
-_DISAGREEMENT = "certificates/kinds/disagreement.py"
+_DISAGREEMENT = "deterministic/surrogate.py"
 _SUM = "certificates/test_disagreement.py::test_the_bound_is_a_sum_at_two_shares_of_delta"
 _ARITHMETIC = f"{_CERTIFY}test_the_bound_follows_from_its_figures"
 
@@ -49,7 +49,7 @@ FAULTS = (
         "Shared draws counted as independent",
         (
             Edit(
-                "tracing/sampler.py",
+                "proof/sampler.py",
                 "(x, noise)",
                 "(x, [jax.numpy.broadcast_to(each[:, :1], each.shape) for each in noise])",
             ),
@@ -59,8 +59,8 @@ FAULTS = (
     Fault(
         "Noise for each position of a convolution",
         (
-            Edit("tracing/sampler.py", "        # Local layers run", _PER_POSITION),
-            Edit("tracing/network.py", "            if visit is None or", _CONVOLVE),
+            Edit("proof/sampler.py", "        # Local layers run", _PER_POSITION),
+            Edit("proof/network.py", "            if visit is None or", _CONVOLVE),
         ),
         (f"{_SAMPLER}test_sampled_logits_are_distributed_as_under_whole_weight_draws[convolution]", _TRIALS),
     ),
@@ -68,7 +68,7 @@ FAULTS = (
         "n counts the prior's rows",
         (
             Edit(
-                "families/prior.py",
+                "proof/prior.py",
                 "if self.split is None else self.split.rows(examples, groups)[1]",
                 "",
             ),
@@ -82,14 +82,14 @@ FAULTS = (
     ),
     Fault(
         "Trained weights accepted as an initialisation",
-        (Edit("tracing/adapters.py", "len(np.unique(np.asarray(leaf))) > 2", "False"),),
+        (Edit("inputs/adapters.py", "len(np.unique(np.asarray(leaf))) > 2", "False"),),
         ("families/test_prior.py::test_what_is_not_a_random_initialisation_is_refused",),
     ),
     Fault(
         "Trained weights swapped into a prior",
         (
             Edit(
-                "families/prior.py",
+                "proof/prior.py",
                 "(current := self._hash()) != np.asarray(self.seal).tobytes().hex()",
                 "not (current := self._hash())",
             ),
@@ -98,14 +98,14 @@ FAULTS = (
     ),
     Fault(
         "The cost of choosing a variance dropped",
-        (Edit("families/prior.py", "math.fsum(map(self.grid.cost, np.ravel(index).tolist()))", "0"),),
+        (Edit("proof/prior.py", "math.fsum(map(self.grid.cost, np.ravel(index).tolist()))", "0"),),
         (_ARITHMETIC,),
     ),
     Fault(
         "The cost of choosing among candidates dropped",
         (
-            Edit("families/prior.py", "[math.log(self.candidates),", "[0,"),
-            Edit("certificates/kinds/holdout.py", "math.log(prior.candidates)", "0.0"),
+            Edit("proof/prior.py", "[math.log(self.candidates),", "[0,"),
+            Edit("deterministic/held_out.py", "math.log(prior.candidates)", "0.0"),
         ),
         (f"{_CERTIFY}test_candidates_cost_as_much_as_dividing_delta", _COINS),
     ),
@@ -116,36 +116,32 @@ FAULTS = (
     ),
     Fault(
         "The cost of choosing a draw dropped",
-        (Edit("certificates/kinds/draws.py", ' + math.log(details["draws"])', ""),),
+        (Edit("deterministic/drawn.py", ' + math.log(details["draws"])', ""),),
         ("certificates/test_deterministic.py::test_the_bounds_of_a_draw_and_a_vote_against_mpmath",),
     ),
     Fault(
         "Models that differ only inside a callback share compiled code",
-        (
-            Edit(
-                "tracing/programs.py", "secrets.token_hex(32) if self.opaque else self.digest", "self.digest"
-            ),
-        ),
+        (Edit("core/programs.py", "secrets.token_hex(32) if self.opaque else self.digest", "self.digest"),),
         (
             "tracing/test_identity.py::test_a_model_that_can_only_guess_does_not_borrow_anothers_code[callback]",
         ),
     ),
     Fault(
         "δ spent twice",
-        (Edit("certificates/figures.py", "self.delta - self.delta_monte_carlo", "self.delta"),),
+        (Edit("proof/figures.py", "self.delta - self.delta_monte_carlo", "self.delta"),),
         (_ARITHMETIC,),
     ),
     Fault(
         "n counts a group's rows",
-        (Edit("certificates/certify.py", "        n=sample.n,", "        n=len(sample.counted),"),),
+        (Edit("proof/certify.py", "        n=sample.n,", "        n=len(sample.counted),"),),
         (f"{_FIGURES}[groups-error]",),
     ),
     Fault(
         "The trials count a group's rows",
         (
-            Edit("certificates/counts.py", "trials = self.n * int(", "trials = int(counted.sum()) * int("),
+            Edit("proof/counts.py", "trials = self.n * int(", "trials = int(counted.sum()) * int("),
             Edit(
-                "certificates/counts.py",
+                "proof/counts.py",
                 "np.sum(weights * sums.losses[counted])",
                 "np.sum(weights * sums.losses[counted]) * counted.sum() / self.n",
             ),
@@ -154,22 +150,22 @@ FAULTS = (
     ),
     Fault(
         "A split that cuts a group",
-        (Edit("core/units.py", "else chosen[groups]", "else np.resize(chosen, len(groups))"),),
+        (Edit("inputs/groups.py", "else chosen[groups]", "else np.resize(chosen, len(groups))"),),
         ("risks/test_training.py::test_a_split_cuts_no_group", _GROUPS),
     ),
     Fault(
         "n counts all the classes, for one class's error",
-        (Edit("certificates/certify.py", "        n=sample.n,", "        n=len(sample.rows),"),),
+        (Edit("proof/certify.py", "        n=sample.n,", "        n=len(sample.rows),"),),
         (f"{_FIGURES}[rows-class]",),
     ),
     Fault(
         "δ not shared among statements",
-        (Edit("certificates/certify.py", '"delta": delta / len(risks)', '"delta": delta'),),
+        (Edit("proof/certify.py", '"delta": delta / len(risks)', '"delta": delta'),),
         (f"{_RISKS}test_statements_made_together_share_delta",),
     ),
     Fault(
         "δ not shared among the classes of a balanced error",
-        (Edit("certificates/figures.py", "getattr(self, name) / len(self.classes)", "getattr(self, name)"),),
+        (Edit("proof/figures.py", "getattr(self, name) / len(self.classes)", "getattr(self, name)"),),
         (f"{_FIGURES}[rows-balanced]",),
     ),
     Fault(
@@ -179,12 +175,12 @@ FAULTS = (
     ),
     Fault(
         "The binomial limit for groups",
-        (Edit("certificates/figures.py", 'risk.zero_one and unit == "example" else', "risk.zero_one else"),),
+        (Edit("proof/figures.py", 'risk.zero_one and unit == "example" else', "risk.zero_one else"),),
         (f"{_RISKS}test_one_network_has_the_bound_of_its_kind[holdout-groups-error]",),
     ),
     Fault(
         "A source's second reading taken on trust",
-        (Edit("core/features.py", "digest != self._digests[row].tobytes()", "False"),),
+        (Edit("inputs/features.py", "digest != self._digests[row].tobytes()", "False"),),
         ("core/test_features.py::test_a_source_that_changes_at_any_read_is_refused[2-features]",),
     ),
     Fault(
@@ -204,7 +200,7 @@ FAULTS = (
     ),
     Fault(
         "A declared family charged below its size",
-        (Edit("families/provenance.py", "max(self.size, int(self.least))", "int(self.least)"),),
+        (Edit("inputs/pretraining.py", "max(self.size, int(self.least))", "int(self.least)"),),
         (
             "families/test_provenance.py::test_the_certificate_stores_the_member_and_is_charged_for_its_family",
         ),
@@ -224,7 +220,7 @@ FAULTS = (
         "A layer left out of KL",
         (
             Edit(
-                "families/posterior.py",
+                "proof/posterior.py",
                 "map(self._kl_of, self.blocks)",
                 "map(self._kl_of, self.blocks[1:])",
             ),
@@ -235,7 +231,7 @@ FAULTS = (
         "One leaf, a bias, left out of KL",
         (
             Edit(
-                "families/blocks.py",
+                "proof/blocks.py",
                 "np.sum(shift**2)",
                 "np.sum(shift[: None if self.slot.bias is None or self.basis is not None else -1] ** 2)",
             ),
@@ -246,7 +242,7 @@ FAULTS = (
         "A basis that is not orthonormal, and no check of it",
         (
             Edit("training/basis.py", "vectors[:, ::-1]", "(vectors + 2 * np.roll(vectors, 1, 1))[:, ::-1]"),
-            Edit("families/blocks.py", "_ORTHOGONALITY = 1e-6", "_ORTHOGONALITY = 1e6"),
+            Edit("proof/blocks.py", "_ORTHOGONALITY = 1e-6", "_ORTHOGONALITY = 1e6"),
         ),
         (
             f"{_POSTERIOR}test_kl_matches_dense_covariances",

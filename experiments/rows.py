@@ -19,10 +19,10 @@ from tasks import Data, Places
 import nonvacuous as nv
 from nonvacuous import deterministic
 from nonvacuous.bounds.relaxations import catoni_at
-from nonvacuous.kinds import Stochastic
+from nonvacuous.models.images import Distortion
 from nonvacuous.progress import Progress
+from nonvacuous.proof.stochastic import Stochastic
 from nonvacuous.recipes import Pipeline, finish
-from nonvacuous.variants import Distortion
 
 DELTA = 0.035
 _STANDARD_ERRORS = 5

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from nonvacuous.bounds.inequality import KL
-from nonvacuous.certificates.certificate import Certificate
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.files import write_whole
-from nonvacuous.storage.files import PLOT, check_free
-from nonvacuous.storage.folder import Run, Summary
+from nonvacuous.proof.certificate import Certificate
+from nonvacuous.runs.files import PLOT, check_free
+from nonvacuous.runs.folder import Run, Summary
 
 try:
     from matplotlib.figure import Figure

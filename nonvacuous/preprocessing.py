@@ -22,9 +22,9 @@ from sklearn.utils import _safe_indexing
 
 from nonvacuous.callers import learns, parts_of
 from nonvacuous.core.errors import InputError
-from nonvacuous.core.examples import Rows
-from nonvacuous.core.units import Groups
-from nonvacuous.storage.schema import Numbers, Schema
+from nonvacuous.inputs.examples import Rows
+from nonvacuous.inputs.groups import Groups
+from nonvacuous.runs.schema import Numbers, Schema
 from nonvacuous.tables import disclosure
 from nonvacuous.tables.cells import by_value
 from nonvacuous.tables.drift import Drift, drifts

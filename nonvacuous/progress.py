@@ -4,18 +4,42 @@ import contextlib
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
-from rich import progress as bars
-from rich.console import Console
-
-from nonvacuous.core.errors import printable
-from nonvacuous.core.progress import Progress, Update
-
-__all__ = ["Progress", "Update", "display"]
+from nonvacuous.core.errors import InputError, printable
 
 _SHOWN = {"error": "error {:.4f}", "kl": "KL {:,.0f}"}
 _SECONDS_BETWEEN_LINES = 15
+
+
+class Update(NamedTuple):
+    """How far a stage has come, with running estimates. None of them is a certificate.
+
+    Attributes:
+        stage: Its name, such as "Monte Carlo".
+        done: How many of its `total` steps or trials are done.
+        estimates: By name, such as "error" and "kl".
+    """
+
+    stage: str
+    done: int
+    total: int
+    estimates: Mapping[str, float]
+
+
+Progress = Callable[[Update], None]
+
+
+def silent(update: Update) -> None:
+    """Ignore the update."""
+
+
+def check_progress(progress: object) -> None:
+    if not callable(progress):
+        raise InputError(
+            f"progress must be a function that takes an update, such as print, not {progress!r}."
+        )
 
 
 @contextlib.contextmanager
@@ -55,6 +79,10 @@ def display(title: str) -> Iterator[Progress]:
 
 @contextlib.contextmanager
 def _display(title: str) -> Iterator[Progress]:
+    # Every long call imports this file, and few draw bars.
+    from rich import progress as bars
+    from rich.console import Console
+
     console = Console(stderr=True, markup=False, highlight=False)
     if not console.is_terminal or console.is_dumb_terminal:
         _log(printable(title))

@@ -18,14 +18,15 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
-from nonvacuous.certificates.certificate import Certificate
-from nonvacuous.certificates.kinds.draws import DEFAULT_DRAWS
 from nonvacuous.core.errors import InputError, check_choice, checked_amount
-from nonvacuous.core.units import checked_groups, prior_rows
+from nonvacuous.deterministic.drawn import DEFAULT_DRAWS
+from nonvacuous.inputs.groups import checked_groups
 from nonvacuous.models.registry import rebuild
+from nonvacuous.proof.certificate import Certificate
+from nonvacuous.proof.split import prior_rows
 from nonvacuous.recipes.own_data import Prepared, Settings, prepare, trained_run
-from nonvacuous.storage.folder import Run
-from nonvacuous.storage.schema import Schema
+from nonvacuous.runs.folder import Run
+from nonvacuous.runs.schema import Schema
 from nonvacuous.tables.cells import folded
 from nonvacuous.tables.description import describe_left_out
 from nonvacuous.tables.doubts import Doubt

@@ -2,31 +2,31 @@
 
 import math
 import numbers
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from nonvacuous import priors
+from nonvacuous.checks.independence import check_independence
 from nonvacuous.core.errors import InputError, check_count
-from nonvacuous.core.examples import Data, Rows
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
-from nonvacuous.core.units import Groups, Split, checked_groups
 from nonvacuous.families.dropout import DROPOUT_RATES, Dropout
 from nonvacuous.families.family import Family
 from nonvacuous.families.grid import VarianceGrid
-from nonvacuous.families.posterior import Posterior
-from nonvacuous.families.prior import Prior, check_prior
 from nonvacuous.families.scaled import WIDEST_LOG_SCALE, Scaled
+from nonvacuous.inputs.adapters import Model
+from nonvacuous.inputs.examples import Data, Rows
+from nonvacuous.inputs.groups import Groups, checked_groups
 from nonvacuous.models.images import Distortion
-from nonvacuous.risks.independence import check_independence
+from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.prior import Prior, check_prior
+from nonvacuous.proof.split import Split
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.tracing.adapters import Model
-from nonvacuous.tracing.network import trace_on
 from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.fit import fit
 from nonvacuous.training.loop import History
@@ -76,7 +76,7 @@ def fit_fixed_mean(
     return fit(model, prior, data, trains="variance", **options)
 
 
-def with_dropout(prior: Prior, rate: float) -> priors.Prior:
+def with_dropout(prior: Prior, rate: float) -> Prior:
     """Give a prior dropout: under it and its posteriors, each weight of a kernel is 0 with probability α.
 
     The certificate is about the masked network, with a fresh mask for each prediction, not one scaled by
@@ -96,7 +96,7 @@ def with_dropout(prior: Prior, rate: float) -> priors.Prior:
     if not (isinstance(rate, numbers.Real) and 0.025 < float(rate) < 0.975):
         raise InputError(f"The dropout rate must be from 0.05 to 0.95, not {rate!r}.")
     nearest = min(DROPOUT_RATES, key=lambda each: abs(each - float(rate)))
-    return cast(priors.Prior, prior.resealed(family=Dropout(nearest)))
+    return prior.resealed(family=Dropout(nearest))
 
 
 def decay_toward(centre: Prior | Params, strength: float) -> optax.GradientTransformation:
@@ -152,7 +152,7 @@ def implicit_prior(
     sgd_epochs: int = 5,
     independent: bool = False,
     **options: Any,
-) -> priors.Prior:
+) -> Prior:
     """Learn a prior: the diagonal Gaussian nearest to the average of posteriors found on rows set aside.
 
     Its mean is the mean of their means, and each weight's variance is its mean variance plus the variance
@@ -173,7 +173,7 @@ def implicit_prior(
     500
     """
     check_prior(start, "start")
-    check_count("runs", runs, least=2)
+    check_count("runs", runs, minimum=2)
     if start.split is not None or type(start.family) is not Family:
         raise InputError("start must be an isotropic prior that has not learnt from any rows.")
     if options.keys() & {"checkpoint", "start"}:
@@ -204,7 +204,7 @@ def implicit_prior(
     }
     grid = VarianceGrid(top=centre + 2, step=0.5, size=28, start=centre)
     mean = jax.tree.unflatten(structure, leaves)
-    return cast(priors.Prior, start.resealed(mean=mean, family=Scaled(scales), grid=grid, split=split))
+    return start.resealed(mean=mean, family=Scaled(scales), grid=grid, split=split)
 
 
 def _resampled(rows: Rows, groups: Groups, key: jax.Array) -> tuple[Rows, Any]:

@@ -10,14 +10,14 @@ import optax
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.certificates.counts import Sample
-from nonvacuous.certificates.trials import chunk_scores, scorer
 from nonvacuous.core.devices import Devices
-from nonvacuous.core.examples import Examples
 from nonvacuous.core.randomness import normals
+from nonvacuous.inputs.examples import Examples
+from nonvacuous.proof.counts import Sample
+from nonvacuous.proof.network import trace_checked, trace_on
+from nonvacuous.proof.sampler import Sampler
+from nonvacuous.proof.trials import chunk_scores, scorer
 from nonvacuous.recipes.paper import RECIPES
-from nonvacuous.tracing.network import trace_checked, trace_on
-from nonvacuous.tracing.sampler import Sampler
 from nonvacuous.training.loop import Carry, run_steps
 from nonvacuous.training.objective import Info
 from tests.support import ROOT, SMALL, scrambled

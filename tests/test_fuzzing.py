@@ -21,11 +21,11 @@ from hypothesis import strategies as st
 
 import nonvacuous as nv
 from nonvacuous import deterministic
-from nonvacuous.certificates.kinds import coding
 from nonvacuous.datasets.mnist import read_idx
-from nonvacuous.storage import folder as run_folder
+from nonvacuous.deterministic import coding
+from nonvacuous.runs import folder as run_folder
 from nonvacuous.tables.sources import read_source
-from tests.storage.test_format_1 import FIXTURES, RUNS, data_of
+from tests.runs.test_format_1 import FIXTURES, RUNS, data_of
 from tests.support import diagonal, forge
 
 KEY = jax.random.key(0)

@@ -84,7 +84,7 @@ def test_the_trusted_files_are_all_that_a_stochastic_certificate_imports():
         for part, row in rows
         for name in re.findall(r"`(\S+)\.py`", row)
     }
-    reached, waiting = set(), ["nonvacuous.certificates.certify"]
+    reached, waiting = set(), ["nonvacuous.proof.certify"]
     while waiting:
         reached.add(module := waiting.pop())
         waiting += GRAPH[module] - reached
@@ -96,7 +96,7 @@ def test_verify_loads_neither_training_nor_a_reader_of_tables():
     loaded = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout
-    assert "nonvacuous.storage.verify" in loaded
+    assert "nonvacuous.runs.verify" in loaded
     assert not re.search(r"nonvacuous\.(training|tables|datasets|recipes)|pooch|pandas", loaded)
 
 

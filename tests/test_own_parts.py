@@ -14,7 +14,7 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous import kinds
-from nonvacuous.certificates.certificate import OWN_PART
+from nonvacuous.proof.certificate import OWN_PART
 from tests.support import SETTINGS, SMALL, forge, true_kl_inverse
 
 KEY = jax.random.key(0)

@@ -20,8 +20,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, QuantileTransformer, StandardScaler
 
 import nonvacuous as nv
-from nonvacuous.recipes import tuning
 from nonvacuous.sklearn import CertifiedClassifier, CertifiedRegressor
+from nonvacuous.training import tuning
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 4))

@@ -8,10 +8,10 @@ from scipy.stats import beta
 from sklearn.utils.estimator_checks import check_estimator
 
 import nonvacuous as nv
-from nonvacuous.core.units import prior_rows
-from nonvacuous.recipes import tuning
+from nonvacuous.proof.split import prior_rows
 from nonvacuous.recipes.own_data import Settings
 from nonvacuous.sklearn import CertifiedClassifier, CertifiedRegressor, DriftWarning
+from nonvacuous.training import tuning
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"size": RNG.normal(size=400), "town": RNG.choice(["a", "b", None], 400)})

@@ -15,13 +15,14 @@ from nonvacuous.bounds.inversion import binomial_limit, kl_inverse, kl_inverse_o
 from nonvacuous.bounds.probes import Probe, check_rules
 from nonvacuous.bounds.rounding import UP, as_bound
 from nonvacuous.core.errors import InputError, check_choice, check_probability, first_line
-from nonvacuous.core.examples import FEWEST_EXAMPLES
 
 Constants = Literal["maurer", "dziugaite-roy"]
 Nats = TypeVar("Nats", float, jax.Array)
 
 # The total in Dziugaite and Roy (2017), which later work kept.
 DEFAULT_DELTA = 0.035
+# Maurer's theorem holds from this sample size on.
+MIN_EXAMPLES = 8
 # The names of inequalities and kinds are stored and printed, so they hold no control characters.
 NAME = r"^(?! )[\w .-]{1,60}(?<! )\Z"
 
@@ -37,8 +38,8 @@ class Setting(NamedTuple):
         """Refuse what the theorem does not cover."""
         check_probability("delta", self.delta)
         check_choice("constants", self.constants, get_args(Constants))
-        if self.n < FEWEST_EXAMPLES:
-            raise InputError(f"The bound needs at least {FEWEST_EXAMPLES} examples, but there are {self.n}.")
+        if self.n < MIN_EXAMPLES:
+            raise InputError(f"The bound needs at least {MIN_EXAMPLES} examples, but there are {self.n}.")
 
     def complexity(self, nats: Nats) -> Nats:
         """The right side of kl(L̂‖L) ≤ c, where `nats` is KL plus the selection cost.

@@ -93,8 +93,8 @@ def verify(
     """Recompute a run's hashes, KL, error and bound from its stored arrays."""
     with display(f"Verifying {folder}") as progress:
         verification = nv.verify(folder, data=data, unlabelled=unlabelled, progress=progress)
-    from nonvacuous.class_names import with_labels
-    from nonvacuous.storage.folder import stored_encoding
+    from nonvacuous.runs.class_names import with_labels
+    from nonvacuous.runs.folder import stored_encoding
 
     say(with_labels(verification, stored_encoding(folder) if verification else None))
     raise _Verdict(_STATUS[verification.status])

@@ -90,10 +90,10 @@ def certify(
     given["draws"] = common.draws_wanted(single_draw, draws)
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
 
-    from nonvacuous.class_names import with_labels
     from nonvacuous.recipes.own_data import Settings, finished_run, prepare_file
-    from nonvacuous.storage.files import CERTIFICATE
-    from nonvacuous.storage.schema import Layout
+    from nonvacuous.runs.class_names import with_labels
+    from nonvacuous.runs.files import CERTIFICATE
+    from nonvacuous.runs.schema import Layout
     from nonvacuous.tables.reading import Reading
 
     if plot:

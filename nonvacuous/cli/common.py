@@ -100,7 +100,7 @@ def draws_wanted(single_draw: bool, draws: int | None) -> int | None:
         if draws is not None:
             raise InputError("--draws needs --single-draw.")
         return None
-    from nonvacuous.certificates.kinds.draws import DEFAULT_DRAWS
+    from nonvacuous.deterministic.drawn import DEFAULT_DRAWS
 
     draws = DEFAULT_DRAWS if draws is None else draws
     check_count("--draws", draws)

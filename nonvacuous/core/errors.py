@@ -27,11 +27,11 @@ def check_probability(name: str, value: float) -> None:
         raise InputError(f"{name} must lie strictly between 0 and 1, not {value!r}.")
 
 
-def check_count(name: str, value: int, least: int = 1, most: int = 2**53) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    if value > most:
-        raise InputError(f"{name} must be at most {most:,}, not {value:,}.")
+def check_count(name: str, value: int, minimum: int = 1, maximum: int = 2**53) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if value > maximum:
+        raise InputError(f"{name} must be at most {maximum:,}, not {value:,}.")
 
 
 def checked_amount(name: str, value: Any) -> float:

@@ -25,7 +25,7 @@ _SUMS = {
     "data_batch_5.bin": "755304fc0b379caeae8c14f0dac912fbc7d6cd469eb67a1029a08a39453a9add",
 }
 _RECORD = 1 + 3 * 32 * 32
-_MOST_BYTES = 10_000 * _RECORD
+_MAX_BYTES = 10_000 * _RECORD
 _ADVICE = f"Point --data-dir (in Python, folder=) at a folder with {_ARCHIVE}, or with its six .bin files."
 
 
@@ -57,7 +57,7 @@ def _read(place: Path) -> list[NDArray[np.uint8]]:
             raise InputError(f"{place} has no {name}. The Python and Matlab editions are not read. {_ADVICE}")
         if name in _SUMS and hashlib.sha256(files[name]).hexdigest() != _SUMS[name]:
             raise InputError(f"{name} in {place} is damaged, or is not CIFAR-10's: its checksum differs.")
-    if len(test := files[_TEST]) not in range(_RECORD, _MOST_BYTES + 1, _RECORD) or max(test[::_RECORD]) > 9:
+    if len(test := files[_TEST]) not in range(_RECORD, _MAX_BYTES + 1, _RECORD) or max(test[::_RECORD]) > 9:
         raise InputError(f"{_TEST} in {place} is damaged: it is not up to 10,000 whole, labelled images.")
     return [np.frombuffer(files[name], np.uint8).reshape(-1, _RECORD) for name in names]
 
@@ -67,7 +67,7 @@ def _loose(folder: Path, names: list[str]) -> dict[str, bytes]:
     for name in names:
         if (folder / name).is_file():
             with (folder / name).open("rb") as file:
-                files[name] = file.read(_MOST_BYTES + 1)
+                files[name] = file.read(_MAX_BYTES + 1)
     return files
 
 
@@ -77,8 +77,8 @@ def _packed(path: Path, names: list[str]) -> dict[str, bytes]:
         for member in archive:
             name = PurePosixPath(member.name).name
             if name in names and member.isfile() and (file := archive.extractfile(member)):
-                files[name] = file.read(_MOST_BYTES + 1)
+                files[name] = file.read(_MAX_BYTES + 1)
         # A compressed file's checksum is tested only at its end.
-        while archive.fileobj.read(_MOST_BYTES):
+        while archive.fileobj.read(_MAX_BYTES):
             pass
     return files

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, check_choice, first_line
-from nonvacuous.core.examples import Examples
 from nonvacuous.core.files import Folder
 from nonvacuous.datasets.download import cached
+from nonvacuous.inputs.examples import Examples
 
 Part = Literal["train", "t10k"]
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from nonvacuous.core.errors import InputError, check_choice
-from nonvacuous.core.examples import Examples
 from nonvacuous.core.files import Folder
 from nonvacuous.datasets import cifar, mnist
+from nonvacuous.inputs.examples import Examples
 
 _ALL_OF_MNIST = 60_000
 

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from nonvacuous.core.errors import InputError
-from nonvacuous.families.blocks import Block
 from nonvacuous.families.family import Family, Leaves
+from nonvacuous.proof.blocks import Block
 
 DROPOUT_RATES = tuple(twentieths / 20 for twentieths in range(1, 20))
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 
 import jax
 
-from nonvacuous.families.blocks import Block
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.taper import Layer, Taper
+from nonvacuous.proof.blocks import Block
 
 DEFAULT_GRID = VarianceGrid()
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nonvacuous.core.errors import InputError
-from nonvacuous.families.blocks import Block
 from nonvacuous.families.family import Family, Leaves
+from nonvacuous.proof.blocks import Block
 
 # Within this, a scale and a log-variance together stay inside float32.
 WIDEST_LOG_SCALE = 10

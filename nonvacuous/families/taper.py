@@ -17,7 +17,7 @@ import scipy.fft
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, check_count
-from nonvacuous.families.blocks import Slot
+from nonvacuous.proof.blocks import Slot
 
 # The declared grids. A knee is 2^(k/4), from 1 to about 3,400.
 _KNEES_PER_OCTAVE, _KNEES = 4, 48

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nonvacuous.core.files import Folder, write_whole
 from nonvacuous.core.hashing import checksum, fingerprint
-from nonvacuous.core.progress import Progress, Update
+from nonvacuous.progress import Progress, Update
 
 _BATCH, _CHUNK = 10, 500
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from nonvacuous.core.errors import InputError, first_line
-from nonvacuous.families.provenance import Crop, Preparation
+from nonvacuous.inputs.pretraining import Crop, Preparation
 from nonvacuous.pretrained.transformers import Config
 
 TOKENIZER = "tokenizer.json"

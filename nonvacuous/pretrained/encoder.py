@@ -19,14 +19,15 @@ from numpy.typing import NDArray
 from nonvacuous.core.errors import InputError, check_count, first_line
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import checksum, fingerprint
-from nonvacuous.core.progress import Progress, check_progress, silent
 from nonvacuous.core.randomness import typed_key
 from nonvacuous.core.trees import Params
-from nonvacuous.families.provenance import Candidates, Crop, Preparation, Pretraining
+from nonvacuous.families.search_space import Candidates
+from nonvacuous.inputs.pretraining import Crop, Preparation, Pretraining
 from nonvacuous.pretrained.cache import mapped
 from nonvacuous.pretrained.declared import DECLARING_FILES, TOKENIZER, declared_preparation
 from nonvacuous.pretrained.transformers import Adapted, Bert, Config, Dinov2, converted
-from nonvacuous.priors import Prior
+from nonvacuous.progress import Progress, check_progress, silent
+from nonvacuous.proof.prior import Prior
 
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
@@ -165,8 +166,8 @@ class Encoder:
         """
         self._check_text("adapters")
         check_count("outputs", outputs)
-        check_count("rank", rank, most=self.config.hidden_size)
-        check_count("layers", layers, most=self.config.num_hidden_layers)
+        check_count("rank", rank, maximum=self.config.hidden_size)
+        check_count("layers", layers, maximum=self.config.num_hidden_layers)
         model = Adapted(self.config, self.pretraining, int(outputs), int(rank), int(layers))
 
         def fresh(key: jax.Array) -> Params:
@@ -188,7 +189,7 @@ class Encoder:
             raise InputError(
                 "A text encoder takes rows of whole numbers. Make them with encoder.tokens(texts)."
             )
-        check_count("The number of tokens in a row", tokens.shape[1], most=config.max_position_embeddings)
+        check_count("The number of tokens in a row", tokens.shape[1], maximum=config.max_position_embeddings)
         if (
             tokens.min() < 0
             or tokens.max() >= config.vocab_size

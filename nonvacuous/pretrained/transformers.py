@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.trees import Params
-from nonvacuous.families.provenance import Preparation, Pretraining
+from nonvacuous.inputs.pretraining import Preparation, Pretraining
 
 Adapters = Mapping[str, Callable[[jax.Array], jax.Array]]
 """What is added to a layer's "query" and "value", as functions of its input."""

@@ -13,26 +13,25 @@ import numpy as np
 from nonvacuous import risks
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
 from nonvacuous.bounds.relaxations import catoni_at
-from nonvacuous.certificates.kind import Kind
-from nonvacuous.certificates.kinds.draws import MOST_DRAWS, SingleDraw
-from nonvacuous.certificates.kinds.holdout import Holdout
-from nonvacuous.certificates.kinds.stochastic import Stochastic
-from nonvacuous.core.dependence import Sign, refuse_dependence
+from nonvacuous.checks.dependence import Sign, refuse_dependence
+from nonvacuous.checks.independence import check_word
 from nonvacuous.core.errors import InputError, abridged, check_choice, check_count, check_probability
-from nonvacuous.core.examples import Examples, Rows
 from nonvacuous.core.files import Folder
-from nonvacuous.core.progress import Progress, silent
-from nonvacuous.core.units import Groups, among, unit_count
+from nonvacuous.deterministic.drawn import MAX_DRAWS, SingleDraw
+from nonvacuous.deterministic.held_out import Holdout
 from nonvacuous.families.family import DEFAULT_GRID
+from nonvacuous.inputs.examples import Examples, Rows
+from nonvacuous.inputs.groups import Groups, among, unit_count
 from nonvacuous.models.networks import MLP
-from nonvacuous.recipes import tuning
+from nonvacuous.progress import Progress, silent
+from nonvacuous.proof.kind import Kind
+from nonvacuous.proof.stochastic import Stochastic
 from nonvacuous.recipes.pipeline import Pipeline, finish, stored_settings
-from nonvacuous.risks.independence import check_word
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.storage.files import OVERWRITE
-from nonvacuous.storage.folder import Run
-from nonvacuous.storage.schema import Categories, Layout, Schema
+from nonvacuous.runs.files import OVERWRITE
+from nonvacuous.runs.folder import Run
+from nonvacuous.runs.schema import Categories, Layout, Schema
 from nonvacuous.tables.cells import KEYS, folded
 from nonvacuous.tables.checks import findings
 from nonvacuous.tables.examples import features_of
@@ -42,11 +41,12 @@ from nonvacuous.tables.ranges import ranges_of
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import Source, read_source
 from nonvacuous.tables.table import Table
+from nonvacuous.training import tuning
 
 _SHARES = {"learnt": 0.5, "init": 0.1}
 _HIDDEN = (64, 64)
-_EPOCHS, _BATCH, _FEWEST_STEPS, _MOST_STEPS = 40, 250, 2000, 20_000
-_MOST_PARAMETERS = 100_000_000
+_EPOCHS, _BATCH, _MIN_STEPS, _MAX_STEPS = 40, 250, 2000, 20_000
+_MAX_PARAMETERS = 100_000_000
 _QUANTITIES = {"absolute": risks.absolute, "squared": risks.squared}
 _PLAIN = {"error": risks.error, "balanced-error": risks.balanced_error}
 _NO_OTHER_CLASS = (
@@ -83,7 +83,7 @@ class Settings:
         check_count("seed", self.seed, 0, 2**32 - 1)
         check_count("trials", self.trials, 1, 10**11)
         check_count("steps", self.steps or 0, 0, 10**9)
-        check_count("draws", self.draws, 0, MOST_DRAWS)
+        check_count("draws", self.draws, 0, MAX_DRAWS)
         if self.holdout and (self.draws or self.prior == "init"):
             raise InputError(
                 "--holdout certifies the learnt prior's own network: drop --single-draw and --prior init."
@@ -275,11 +275,9 @@ def trained_run(
     risk = settings.risk_for(schema)
     outputs = len(schema.classes) if len(schema.classes) > 2 else 1
     widths = np.array([examples.x.shape[1], *settings.sizes[-1], outputs], float)
-    if (size := widths[:-1] @ widths[1:]) > _MOST_PARAMETERS:
-        raise InputError(
-            f"The network would have {size:,.0f} weights, but the limit is {_MOST_PARAMETERS:,}."
-        )
-    steps = min(max(_EPOCHS * len(examples.y) // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
+    if (size := widths[:-1] @ widths[1:]) > _MAX_PARAMETERS:
+        raise InputError(f"The network would have {size:,.0f} weights, but the limit is {_MAX_PARAMETERS:,}.")
+    steps = min(max(_EPOCHS * len(examples.y) // _BATCH, _MIN_STEPS), _MAX_STEPS)
     hidden, kind = settings.sizes[0], settings.kind
     # `prepare` has checked the rows.
     learn: dict[str, Any] = {"share": settings.share, "independent": True}

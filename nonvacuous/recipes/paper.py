@@ -15,29 +15,29 @@ import optax
 
 from nonvacuous.bounds.capacity import vc_dimension
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, monte_carlo_bound
-from nonvacuous.certificates.counts import Sample
-from nonvacuous.certificates.kind import Kind
-from nonvacuous.certificates.kinds.draws import MOST_DRAWS, SingleDraw
-from nonvacuous.certificates.kinds.stochastic import DEFAULT_TRIALS, Stochastic
-from nonvacuous.certificates.trials import count_errors, error_rate
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import InputError, check_choice, check_count, check_probability
-from nonvacuous.core.examples import Examples
 from nonvacuous.core.files import Folder, reading
-from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
 from nonvacuous.datasets.mnist import binary_mnist
+from nonvacuous.deterministic.drawn import MAX_DRAWS, SingleDraw
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.structured import STRUCTURED_GRID, Structure
 from nonvacuous.families.taper import Taper
+from nonvacuous.inputs.examples import Examples
 from nonvacuous.models.networks import MLP
+from nonvacuous.progress import Progress, silent
+from nonvacuous.proof.counts import Sample
+from nonvacuous.proof.kind import Kind
+from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.sampler import Sampler
+from nonvacuous.proof.stochastic import DEFAULT_TRIALS, Stochastic
+from nonvacuous.proof.trials import count_errors, error_rate
 from nonvacuous.recipes.columns import Column, column_named
 from nonvacuous.recipes.pipeline import Pipeline, finish, stored_settings
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.storage.folder import Run
-from nonvacuous.tracing.network import trace_on
-from nonvacuous.tracing.sampler import Sampler
+from nonvacuous.runs.folder import Run
 from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.fit import cosine_adam
 from nonvacuous.training.objective import Method
@@ -97,7 +97,7 @@ class Recipe:
         check_choice("optimizer", self.optimizer, get_args(Optimizer))
         for name, limits in {"steps": (0, 10**9), "sgd_epochs": (0, 10**6), "trials": (1, 10**11)}.items():
             check_count(name, getattr(self, name), *limits)
-        check_count("draws", self.draws, 0, MOST_DRAWS)
+        check_count("draws", self.draws, 0, MAX_DRAWS)
         if not 0 < self.learning_rate < math.inf:
             raise InputError(f"The learning rate must be a positive number, not {self.learning_rate}.")
 
@@ -243,7 +243,7 @@ class Plan:
     @classmethod
     def of(cls, column: str, recipe: str, seed: int, **changes: Any) -> Self:
         task = column_named(column)
-        check_count("seed", seed, least=0, most=2**32 - 1)
+        check_count("seed", seed, minimum=0, maximum=2**32 - 1)
         for name in changes:
             check_choice("setting", name, _CHANGEABLE)
         return cls(task, dataclasses.replace(recipe_for(recipe, task), **changes), int(seed), changes)

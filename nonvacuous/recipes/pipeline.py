@@ -13,21 +13,23 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from nonvacuous.certificates.certify import certify_as
-from nonvacuous.certificates.kind import Kind
-from nonvacuous.certificates.kinds.stochastic import Stochastic
+from nonvacuous.checks.independence import check_independence
 from nonvacuous.core.errors import DivergenceError, InputError
-from nonvacuous.core.examples import Data, checked_data
 from nonvacuous.core.files import Folder, exclusive, reading, write_whole, writing_to
-from nonvacuous.core.frames import column_names
-from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.trees import Params
-from nonvacuous.core.units import checked_groups
-from nonvacuous.priors import Prior, input_options
-from nonvacuous.risks.independence import check_independence
+from nonvacuous.inputs.examples import Data, checked_data
+from nonvacuous.inputs.features import input_options
+from nonvacuous.inputs.frames import column_names
+from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.progress import Progress, silent
+from nonvacuous.proof.certify import certify_as
+from nonvacuous.proof.kind import Kind
+from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.stochastic import Stochastic
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.storage.files import (
+from nonvacuous.runs.files import (
     CERTIFICATE,
     FILES,
     HISTORY,
@@ -38,9 +40,8 @@ from nonvacuous.storage.files import (
     files_of,
     written_by_the_run,
 )
-from nonvacuous.storage.folder import Run, load, read_record
-from nonvacuous.storage.migrate import migrated_settings
-from nonvacuous.tracing.network import trace_on
+from nonvacuous.runs.folder import Run, load, read_record
+from nonvacuous.runs.migrate import migrated_settings
 from nonvacuous.training.checkpoint import refuse_other_settings, stored_header
 from nonvacuous.training.fit import fit
 from nonvacuous.training.sgd import train

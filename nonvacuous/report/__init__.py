@@ -7,16 +7,16 @@ from typing import Any
 import jinja2
 
 from nonvacuous.bounds.rounding import confidence_percent
-from nonvacuous.certificates.certificate import CLOSED_OVER, Certificate
-from nonvacuous.class_names import with_labels
 from nonvacuous.core.errors import DamagedRunError, printable
 from nonvacuous.core.files import Folder, reading
+from nonvacuous.proof.certificate import CLOSED_OVER, Certificate
 from nonvacuous.report import wording
 from nonvacuous.report.breakdown import breakdown
 from nonvacuous.report.command import verify_command
 from nonvacuous.report.data_file import DataFile, data_file_of
-from nonvacuous.storage.folder import Outline, absent_files, read_outline, stored_encoding
-from nonvacuous.storage.verify import arithmetic_checks
+from nonvacuous.runs.class_names import with_labels
+from nonvacuous.runs.folder import Outline, absent_files, read_outline, stored_encoding
+from nonvacuous.runs.verify import arithmetic_checks
 
 
 def report_page(folder: Folder, **own: Any) -> str:

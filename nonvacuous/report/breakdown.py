@@ -4,7 +4,7 @@ import itertools
 from decimal import Decimal
 from typing import NamedTuple
 
-from nonvacuous.certificates.certificate import Certificate
+from nonvacuous.proof.certificate import Certificate
 from nonvacuous.report.wording import explained_terms
 
 # As many as `Risk.shown` gives a bound that is not a percentage.

@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from nonvacuous.certificates.kinds.registry import KINDS
-from nonvacuous.storage.folder import Outline
+from nonvacuous.deterministic.registry import KINDS
+from nonvacuous.runs.folder import Outline
 
 _DOWNLOADED = ("fashion-mnist", "cifar10")
 

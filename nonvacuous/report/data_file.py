@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from nonvacuous.storage.schema import Schema
+from nonvacuous.runs.schema import Schema
 
 # An estimator has no file, and stores this name for one.
 _NO_FILE = "DATA.csv"

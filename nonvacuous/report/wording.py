@@ -4,9 +4,9 @@ import math
 import re
 from typing import NamedTuple
 
-from nonvacuous.certificates.certificate import Certificate
-from nonvacuous.certificates.kind import Kind
 from nonvacuous.core.errors import abridged
+from nonvacuous.proof.certificate import Certificate
+from nonvacuous.proof.kind import Kind
 from nonvacuous.report.data_file import DataFile
 from nonvacuous.risks.costs import Cost
 from nonvacuous.risks.quantities import AbsoluteError, SquaredError

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from nonvacuous.bounds.inequality import NAME
 from nonvacuous.core.errors import InputError, checked_amount, first_line
-from nonvacuous.core.examples import Data, numeric_targets
-from nonvacuous.core.features import working_dtype
-from nonvacuous.core.units import Unit
+from nonvacuous.inputs.examples import Data, numeric_targets
+from nonvacuous.inputs.features import working_dtype
+from nonvacuous.inputs.groups import Unit
 from nonvacuous.risks.risk import Outputs, Risk, Targets, leaky_cap, population
 from nonvacuous.risks.zero_one import smoothing
 

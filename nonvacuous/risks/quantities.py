@@ -11,8 +11,8 @@ import optax
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, checked_amount
-from nonvacuous.core.examples import Data, numeric_targets
-from nonvacuous.core.units import Unit
+from nonvacuous.inputs.examples import Data, numeric_targets
+from nonvacuous.inputs.groups import Unit
 from nonvacuous.risks.risk import NODE_WEIGHTS, NODES, Outputs, Risk, Targets, leaky_cap, population
 
 # This covers three float32 operations.

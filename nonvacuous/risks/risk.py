@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nonvacuous.bounds.rounding import significant_up
-from nonvacuous.core.examples import Data
-from nonvacuous.core.units import Groups, Unit, shares
+from nonvacuous.inputs.examples import Data
+from nonvacuous.inputs.groups import Groups, Unit, shares
 
 Targets = NDArray[Any]
 """Labels in the form that a risk takes them, with one example to a row."""
@@ -20,7 +20,7 @@ NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
 """Gauss–Hermite quadrature, for training alone."""
 
 # Beyond its maximum a loss is flat. Its stand-in keeps at least this much of a slope.
-_LEAST_LEAK = 0.05
+_MIN_LEAK = 0.05
 
 
 class Outputs(NamedTuple):
@@ -153,5 +153,5 @@ def float32_above(values: Any) -> NDArray[np.float32]:
 
 def leaky_cap(ratio: jax.Array, temper: jax.Array | None) -> jax.Array:
     """min(ratio, 1), rising with the logarithm beyond 1 so that far misses are still pulled in."""
-    leak = _LEAST_LEAK if temper is None else jnp.maximum(1 - temper, _LEAST_LEAK)
+    leak = _MIN_LEAK if temper is None else jnp.maximum(1 - temper, _MIN_LEAK)
     return jnp.where(ratio > 1, 1 + leak * jnp.log(jnp.maximum(ratio, 1)), ratio)

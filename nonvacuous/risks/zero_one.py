@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from nonvacuous.bounds.rounding import rounded_up
 from nonvacuous.core.errors import InputError
-from nonvacuous.core.examples import Data, checked_labels, class_indices
-from nonvacuous.core.units import Groups, Unit, shares
+from nonvacuous.inputs.examples import Data, checked_labels, class_indices
+from nonvacuous.inputs.groups import Groups, Unit, shares
 from nonvacuous.risks.risk import NODE_WEIGHTS, NODES, Outputs, Risk, Targets, population
 
 # This many standard deviations from the boundary, float32 no longer tells Φ from 0 or 1.

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from msgspec import structs
 
-from nonvacuous.storage.schema import Layout
+from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import limits
 from nonvacuous.tables.table import Column, Declared, Table
 from nonvacuous.tables.text import Text, open_text, with_charset

@@ -12,10 +12,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, first_line
-from nonvacuous.core.examples import checked_features
 from nonvacuous.core.files import Folder
 from nonvacuous.datasets import mnist
 from nonvacuous.datasets.mnist import read_idx
+from nonvacuous.inputs.examples import checked_features
 from nonvacuous.tables import limits
 
 _FEATURES = ("x", "features", "data", "images", "inputs", "x_train", "train_images", "arr_0")

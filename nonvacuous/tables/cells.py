@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nonvacuous.storage.schema import FIRST_YEAR, Mark, Matching
+from nonvacuous.runs.schema import FIRST_YEAR, Mark, Matching
 
 SPREADSHEET_ERRORS = frozenset({"#n/a", "#ref!", "#div/0!", "#value!", "#name?", "#num!", "#null!"})
 MISSING = SPREADSHEET_ERRORS | {"", "?", "-", ".", "na", "n/a", "<na>", "nan", "null", "none", "\\n"}

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.core.dependence import Sign, consequence, representatives, serial_sign
+from nonvacuous.checks.dependence import Sign, consequence, representatives, serial_sign
+from nonvacuous.checks.independence import signs_for
+from nonvacuous.checks.neighbours import LARGE_RISE, MIN_RISE, MIN_ROWS, Labels, errors_along, errors_within
+from nonvacuous.checks.serials import is_telling_serial
 from nonvacuous.core.errors import abridged
-from nonvacuous.core.examples import Examples, Rows
-from nonvacuous.core.neighbours import LARGE_RISE, MIN_RISE, MIN_ROWS, Labels, errors_along, errors_within
-from nonvacuous.core.serials import is_telling_serial
-from nonvacuous.core.units import Groups
-from nonvacuous.risks.independence import signs_for
+from nonvacuous.inputs.examples import Examples, Rows
+from nonvacuous.inputs.groups import Groups
 from nonvacuous.risks.risk import Risk
 from nonvacuous.tables.observed import Observed
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping
 
 from nonvacuous.core.errors import abridged
-from nonvacuous.storage.schema import Categories, Durations, Numbers, Scaled, Schema, Times
+from nonvacuous.runs.schema import Categories, Durations, Numbers, Scaled, Schema, Times
 from nonvacuous.tables.cells import KEYS, is_number
 from nonvacuous.tables.labels import QUANTITY, counts_of
 from nonvacuous.tables.sources import Source

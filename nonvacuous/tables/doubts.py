@@ -20,7 +20,7 @@ import pandas as pd
 from msgspec import structs
 
 from nonvacuous.core.errors import InputError
-from nonvacuous.storage.schema import Mark, Numbers, Times
+from nonvacuous.runs.schema import Mark, Numbers, Times
 from nonvacuous.tables import cells
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.table import Column, Table

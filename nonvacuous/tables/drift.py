@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtrc
 
-from nonvacuous.certificates.figures import validated
 from nonvacuous.core.errors import InputError
-from nonvacuous.storage.schema import Categories, Field, Numbers, Scaled, Schema, Times
+from nonvacuous.proof.figures import validated
+from nonvacuous.runs.schema import Categories, Field, Numbers, Scaled, Schema, Times
 from nonvacuous.tables import cells
 from nonvacuous.tables.doubts import sentinel_in
 from nonvacuous.tables.examples import Values, targets_of

@@ -9,10 +9,10 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError
-from nonvacuous.core.examples import Examples, numeric_targets
 from nonvacuous.core.files import Folder
-from nonvacuous.core.units import Groups
-from nonvacuous.storage.schema import Categories, Field, Numbers, Scaled, Schema, Times
+from nonvacuous.inputs.examples import Examples, numeric_targets
+from nonvacuous.inputs.groups import Groups
+from nonvacuous.runs.schema import Categories, Field, Numbers, Scaled, Schema, Times
 from nonvacuous.tables import limits
 from nonvacuous.tables.arrays import ArraySource
 from nonvacuous.tables.doubts import Doubt, Notation

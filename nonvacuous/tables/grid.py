@@ -11,7 +11,7 @@ import pandas as pd
 from msgspec import structs
 
 from nonvacuous.core.errors import InputError
-from nonvacuous.storage.schema import Layout
+from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import doubts, limits
 from nonvacuous.tables.cells import is_number, text_of
 from nonvacuous.tables.table import Column, Table, uncommented

@@ -13,9 +13,9 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, abridged
-from nonvacuous.core.examples import Rows
-from nonvacuous.core.units import Groups
-from nonvacuous.storage.schema import (
+from nonvacuous.inputs.examples import Rows
+from nonvacuous.inputs.groups import Groups
+from nonvacuous.runs.schema import (
     Categories,
     Durations,
     Field,

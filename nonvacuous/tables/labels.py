@@ -10,9 +10,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, abridged
-from nonvacuous.core.examples import NO_CLASS
-from nonvacuous.core.units import Groups, checked_groups
-from nonvacuous.storage.schema import Matching
+from nonvacuous.inputs.examples import NO_CLASS
+from nonvacuous.inputs.groups import Groups, checked_groups
+from nonvacuous.runs.schema import Matching
 from nonvacuous.tables import cells, disclosure
 from nonvacuous.tables.limits import MAX_CLASSES
 from nonvacuous.tables.reading import Reading

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nonvacuous.storage.schema import Categories, Numbers, Schema, Times
+from nonvacuous.runs.schema import Categories, Numbers, Schema, Times
 from nonvacuous.tables.cells import caseless, is_missing
 from nonvacuous.tables.doubts import date_forms
 from nonvacuous.tables.examples import Values

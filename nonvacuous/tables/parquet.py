@@ -13,7 +13,7 @@ import pyarrow.dataset
 import pyarrow.parquet
 from msgspec import structs
 
-from nonvacuous.storage.schema import Layout
+from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import limits
 from nonvacuous.tables.table import Column, Declared, Table
 

@@ -9,9 +9,10 @@ import pyarrow
 from msgspec import structs
 from numpy.typing import NDArray
 
-from nonvacuous.core.examples import Rows
-from nonvacuous.core.units import Groups, prior_rows
-from nonvacuous.storage.schema import Numbers, Schema, Times
+from nonvacuous.inputs.examples import Rows
+from nonvacuous.inputs.groups import Groups
+from nonvacuous.proof.split import prior_rows
+from nonvacuous.runs.schema import Numbers, Schema, Times
 from nonvacuous.tables.description import describe_reading
 from nonvacuous.tables.disclosure import without_rare_names
 from nonvacuous.tables.doubts import check_rows, check_sentinel

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.storage.schema import Scaled, Schema, Times
+from nonvacuous.runs.schema import Scaled, Schema, Times
 from nonvacuous.tables.examples import Values
 
 # The certified range is extended by this many times its width on either side.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nonvacuous.core.errors import check_choice, check_count
-from nonvacuous.storage.schema import Mark
+from nonvacuous.runs.schema import Mark
 from nonvacuous.tables.cells import by_value, folded
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from nonvacuous.core.errors import InputError, check_count, first_line
 from nonvacuous.core.files import Folder
 from nonvacuous.datasets import mnist
-from nonvacuous.storage.schema import Layout
+from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import limits
 from nonvacuous.tables.arff import read_arff
 from nonvacuous.tables.arrays import ArraySource, read_idx_folder, read_named, read_npz

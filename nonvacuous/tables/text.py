@@ -25,7 +25,7 @@ import pyarrow as pa
 from msgspec import structs
 
 from nonvacuous.core.errors import InputError, abridged
-from nonvacuous.storage.schema import Layout
+from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import limits
 from nonvacuous.tables.doubts import DELIMITERS
 from nonvacuous.tables.grid import SAMPLE_ROWS, Grid, Row, count_known, table_in

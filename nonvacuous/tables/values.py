@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError
-from nonvacuous.storage.schema import Categories, Durations, Field, Mark, Matching, Numbers, Times
+from nonvacuous.runs.schema import Categories, Durations, Field, Mark, Matching, Numbers, Times
 from nonvacuous.tables import cells
 from nonvacuous.tables.table import Column
 

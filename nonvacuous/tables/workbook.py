@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from nonvacuous.core.errors import InputError, abridged
-from nonvacuous.storage.schema import Layout
+from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import limits
 from nonvacuous.tables.grid import Grid, Row, table_in
 from nonvacuous.tables.table import Table

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from nonvacuous.core.errors import check_choice, check_count
-from nonvacuous.core.examples import Examples
-from nonvacuous.core.features import Batch, row_bytes, row_count, taken
 from nonvacuous.families.taper import Taper
-from nonvacuous.tracing.dense import DenseLayer
-from nonvacuous.tracing.network import Network
+from nonvacuous.inputs.examples import Examples
+from nonvacuous.inputs.features import Batch, row_bytes, row_count, taken
+from nonvacuous.proof.dense import DenseLayer
+from nonvacuous.proof.network import Network
 
-_MOST_ROWS = 16_384
-_MOST_BYTES = 1 << 26
+_MAX_ROWS = 16_384
+_MAX_BYTES = 1 << 26
 _BLOCK = 2048
 # The second moment of more inputs than this takes too long to diagonalise.
-_MOST_INPUTS = 4097
+_MAX_INPUTS = 4097
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Eigenbasis:
             check_count("directions", self.directions)
 
     def covers(self, layer: DenseLayer, leaves: Sequence[Any]) -> bool:
-        return (layer.first or self.layers == "all") and layer.slot.shape(leaves)[0] <= _MOST_INPUTS
+        return (layer.first or self.layers == "all") and layer.slot.shape(leaves)[0] <= _MAX_INPUTS
 
     def measure(
         self,
@@ -66,7 +66,7 @@ class Eigenbasis:
 def spread_rows(examples: Examples) -> Batch:
     """A fixed random choice of rows, enough for a basis. Data is often sorted, so not the first."""
     n = len(examples.y)
-    wanted = min(n, _MOST_ROWS, max(1, _MOST_BYTES // row_bytes(examples.x)))
+    wanted = min(n, _MAX_ROWS, max(1, _MAX_BYTES // row_bytes(examples.x)))
     return examples.take(np.sort(np.random.default_rng(0).choice(n, wanted, replace=False))).x
 
 

@@ -14,11 +14,11 @@ import safetensors
 import safetensors.numpy
 
 from nonvacuous.core.errors import DivergenceError, InputError
-from nonvacuous.core.examples import Examples
 from nonvacuous.core.files import exclusive, reading, write_whole
 from nonvacuous.core.hashing import checksum, fingerprint, sketches_agree, versions
-from nonvacuous.storage.migrate import migrated_checkpoint
-from nonvacuous.tracing.programs import Identity
+from nonvacuous.core.programs import Identity
+from nonvacuous.inputs.examples import Examples
+from nonvacuous.runs.migrate import migrated_checkpoint
 
 FORMAT = 1
 _WAY_OUT = "Repeat the first call to resume, or use another folder."

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from nonvacuous.core.errors import InputError
-from nonvacuous.families.blocks import Block, Slot
 from nonvacuous.families.grid import VarianceGrid
-from nonvacuous.families.prior import Prior
-from nonvacuous.tracing.adapters import changed_frozen
+from nonvacuous.inputs.adapters import changed_frozen
+from nonvacuous.proof.blocks import Block, Slot
+from nonvacuous.proof.prior import Prior
 
 Coordinates = Literal["whitened", "raw"]
 _FADES_BELOW = 0.5

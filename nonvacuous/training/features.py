@@ -12,14 +12,14 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from nonvacuous.core.examples import Examples
-from nonvacuous.core.features import Batch, Features, example_of, row_count, taken
+from nonvacuous.core.programs import bind, equations, interpret
 from nonvacuous.core.trees import Params
-from nonvacuous.families.prior import Prior
-from nonvacuous.tracing.network import PRODUCTS, Network, trace
-from nonvacuous.tracing.programs import bind, equations, interpret
+from nonvacuous.inputs.examples import Examples
+from nonvacuous.inputs.features import Batch, Features, example_of, row_count, taken
+from nonvacuous.proof.network import PRODUCTS, Network, trace
+from nonvacuous.proof.prior import Prior
 
-MOST_PRECOMPUTED_BYTES = 1 << 30
+MAX_PRECOMPUTED_BYTES = 1 << 30
 """What would take more memory than this is computed anew for each batch."""
 
 _FLOATS_AT_ONCE = 1 << 24
@@ -101,7 +101,7 @@ def _latest_cut(network: Network, frozen: Collection[int], n: int) -> _Cut | Non
     jaxpr, (done, readers) = network.program.jaxpr, _fixed_part(network, frozen)
     fixed = {*network.inputs, *(variable for at in done for variable in jaxpr.eqns[at].outvars)}
     kept = {variable for at in readers for variable in _operands(jaxpr.eqns[at]) & fixed}
-    while done and not (kept and n * sum(map(_bytes, kept)) <= MOST_PRECOMPUTED_BYTES):
+    while done and not (kept and n * sum(map(_bytes, kept)) <= MAX_PRECOMPUTED_BYTES):
         last = jaxpr.eqns[done.pop()]
         kept = kept - set(last.outvars) | _operands(last) & fixed
     front = jaxpr.replace(eqns=[jaxpr.eqns[at] for at in done])

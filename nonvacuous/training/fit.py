@@ -11,21 +11,21 @@ from flax.training.train_state import TrainState
 
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality, InequalityChoice
 from nonvacuous.core.devices import DeviceList, Devices
-from nonvacuous.core.examples import Data
 from nonvacuous.core.files import Folder
-from nonvacuous.core.frames import column_names
 from nonvacuous.core.hashing import fingerprint
-from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.randomness import normals, stream
 from nonvacuous.core.trees import Params
-from nonvacuous.core.units import checked_groups
-from nonvacuous.families.posterior import Posterior
-from nonvacuous.families.prior import Prior, check_prior
-from nonvacuous.families.provenance import check_same_encoder
+from nonvacuous.inputs.adapters import Model, plain
+from nonvacuous.inputs.examples import Data
+from nonvacuous.inputs.frames import column_names
+from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.inputs.pretraining import check_same_encoder
+from nonvacuous.progress import Progress, silent
+from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.tracing.adapters import Model, plain
-from nonvacuous.tracing.network import trace_on
 from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.coordinates import Coordinates, Trainable
 from nonvacuous.training.features import on_precomputed_features
@@ -45,7 +45,7 @@ from nonvacuous.training.optimisers import checked_optimiser
 from nonvacuous.training.sgd import training_weights
 
 _EPOCHS = 40
-_FEWEST_STEPS = 2000
+_MIN_STEPS = 2000
 
 
 def fit(
@@ -113,7 +113,7 @@ def fit(
     whole, given = trace_on(model, prior.mean, data, prior.frozen, risk=risk)
     numbered = checked_groups(groups, len(given.y))
     if epochs is None and steps is None:
-        steps = max(Batches.plan(len(given.y), batch_size, _EPOCHS, None).steps, _FEWEST_STEPS)
+        steps = max(Batches.plan(len(given.y), batch_size, _EPOCHS, None).steps, _MIN_STEPS)
     batches, bound = Batches.plan(len(given.y), batch_size, epochs, steps), prior.bound_rows(given, numbered)
     if tempering_steps is None:
         tempering_steps = min(DEFAULT_TEMPERING_STEPS, batches.steps // 3)

@@ -14,23 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from nonvacuous.core.errors import check_choice
-from nonvacuous.core.features import Batch, Features, row_count
+from nonvacuous.core.programs import bind
 from nonvacuous.core.randomness import normals
-from nonvacuous.families.blocks import Block, root
-from nonvacuous.families.posterior import Posterior
-from nonvacuous.families.prior import Prior
+from nonvacuous.inputs.features import Batch, Features, row_count
+from nonvacuous.proof.blocks import Block, root
+from nonvacuous.proof.dense import DenseLayer
+from nonvacuous.proof.network import Network
+from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.sampler import Sampler
 from nonvacuous.risks.risk import Outputs
-from nonvacuous.tracing.dense import DenseLayer
-from nonvacuous.tracing.network import Network
-from nonvacuous.tracing.programs import bind
-from nonvacuous.tracing.sampler import Sampler
 from nonvacuous.training import features
 from nonvacuous.training.rectifier import Rectifier, rectified_moments, rectifier_of
 
 TrainingSampler = Literal["auto", "moments", "weights"]
 
 # Fewer multiplications than this take less time than compiling the program that would spare them.
-_LEAST_SAVING = 2e10
+_MIN_SAVING = 2e10
 _FLOATS_AT_ONCE = 1 << 22
 
 
@@ -136,7 +136,7 @@ class Forward:
             each.slot.shape(leaves)[1] + basis.shape[1] for each, basis in zip(layers, own, strict=True)
         ]
         saving = (reads - n) * np.dot(list(map(len, own)), widths)
-        if saving < _LEAST_SAVING or 4 * n * (sum(widths) + len(widths)) > features.MOST_PRECOMPUTED_BYTES:
+        if saving < _MIN_SAVING or 4 * n * (sum(widths) + len(widths)) > features.MAX_PRECOMPUTED_BYTES:
             return None
         project = functools.partial(_projected, network, layers, prior, own)
         return Projected(*features.precomputed(project, x, _FLOATS_AT_ONCE // max(network.features, *widths)))

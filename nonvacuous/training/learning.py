@@ -11,35 +11,36 @@ import numpy as np
 import optax
 from numpy.typing import NDArray
 
+from nonvacuous.checks.independence import check_independence
 from nonvacuous.core.devices import DeviceList, Devices
 from nonvacuous.core.errors import InputError, check_choice, first_line
-from nonvacuous.core.examples import Data, Examples, Rows
-from nonvacuous.core.features import Batch
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import fingerprint
-from nonvacuous.core.progress import Progress, Update, silent
+from nonvacuous.core.programs import Identity, Keyed, run_compiled
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
-from nonvacuous.core.units import Groups, Split, among, checked_groups
-from nonvacuous.families.blocks import Slot
 from nonvacuous.families.family import Family
 from nonvacuous.families.grid import WIDEST_LOG_VARIANCE, VarianceGrid
-from nonvacuous.families.prior import Prior, check_prior
 from nonvacuous.families.scaled import WIDEST_LOG_SCALE, Scaled
-from nonvacuous.risks.independence import check_independence
+from nonvacuous.inputs.adapters import Model, as_apply, in_training
+from nonvacuous.inputs.examples import Data, Examples, Rows
+from nonvacuous.inputs.features import Batch
+from nonvacuous.inputs.groups import Groups, among, checked_groups
+from nonvacuous.progress import Progress, Update, silent
+from nonvacuous.proof.blocks import Slot
+from nonvacuous.proof.network import Network, batch_logits, trace_on
+from nonvacuous.proof.prior import Prior, check_prior
+from nonvacuous.proof.split import Split
 from nonvacuous.risks.risk import Risk
-from nonvacuous.tracing.adapters import Model, as_apply, in_training
-from nonvacuous.tracing.gradients import check_constants_are_frozen
-from nonvacuous.tracing.network import Network, batch_logits, trace_on
-from nonvacuous.tracing.programs import Identity, Keyed, run_compiled
 from nonvacuous.training.fit import cosine_adam
+from nonvacuous.training.gradients import check_constants_are_frozen
 from nonvacuous.training.loop import Batches, Job, minimise
 from nonvacuous.training.sgd import Score, joined, scored, separated, training_weights
 
 Augment = Callable[[jax.Array, Batch], Batch]
 """(a key, a batch of features) → features of the same shape."""
 
-_RATE, _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 3e-3, 30, 1500, 30_000
+_RATE, _EPOCHS, _MIN_STEPS, _MAX_STEPS = 3e-3, 30, 1500, 30_000
 _DECAYS = (1.0, 0.1, 10.0)
 # Below this many rows, overfitting matters and training is quick, and every nat of the grid counts.
 _FEW_ROWS = 5000
@@ -170,7 +171,7 @@ def _train(
     if decay is not None and not (isinstance(decay, int | float) and 0 <= decay < np.inf):
         raise InputError(f"decay must be a number of at least 0, not {decay!r}.")
     if epochs is None and steps is None:
-        steps = min(max(Batches.plan(len(rows), batch_size, _EPOCHS, None).steps, _FEWEST_STEPS), _MOST_STEPS)
+        steps = min(max(Batches.plan(len(rows), batch_size, _EPOCHS, None).steps, _MIN_STEPS), _MAX_STEPS)
     steps = Batches.plan(len(rows), batch_size, epochs, steps).steps
     start, examples = task.start, task.examples
     loss, (free, frozen) = _loss(task, augment), separated(start, jax.tree.leaves(start.mean))

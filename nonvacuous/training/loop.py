@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 
 from nonvacuous.core.devices import Devices, to_host, with_keys_of
 from nonvacuous.core.errors import DivergenceError, InputError, check_count
-from nonvacuous.core.examples import Examples, Rows
-from nonvacuous.core.features import is_in_memory, row_bytes
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import checksum, fingerprint, sketch
-from nonvacuous.core.progress import Progress, Update, check_progress
+from nonvacuous.core.programs import Identity, Keyed, run_compiled
 from nonvacuous.core.randomness import stream, typed_key
-from nonvacuous.families.prior import Prior
-from nonvacuous.tracing.network import Network
-from nonvacuous.tracing.programs import Identity, Keyed, run_compiled
+from nonvacuous.inputs.examples import Examples, Rows
+from nonvacuous.inputs.features import is_in_memory, row_bytes
+from nonvacuous.progress import Progress, Update, check_progress
+from nonvacuous.proof.network import Network
+from nonvacuous.proof.prior import Prior
 from nonvacuous.training.checkpoint import Checkpoint, Signature, Stored, check_repeated
 from nonvacuous.training.optimisers import check_step, checked_optimiser, update
 
@@ -32,7 +32,7 @@ History = list[dict[str, float]]
 """For each epoch: its number, the steps done by its end, and the means of the estimates during it."""
 
 # Features larger than this, and all but dense arrays in memory, go to the devices a piece at a time.
-_MOST_RESIDENT_BYTES = 1 << 30
+_MAX_RESIDENT_BYTES = 1 << 30
 _PIECE_BYTES = 1 << 25
 # A call of compiled code costs as much as several steps of a small network, so short epochs share one.
 _SHORT_EPOCH, _FEW_WEIGHTS, _STEPS_AT_ONCE = 16, 100_000, 128
@@ -56,10 +56,10 @@ class Batches:
         check_count("batch_size", size)
         size = min(int(size), n)
         if epochs is not None and steps is None:
-            check_count("epochs", epochs, least=0)
+            check_count("epochs", epochs, minimum=0)
             return cls(n, size, -(-int(epochs) * n // size))
         if steps is not None and epochs is None:
-            check_count("steps", steps, least=0, most=2**31 - 1)
+            check_count("steps", steps, minimum=0, maximum=2**31 - 1)
             return cls(n, size, int(steps))
         raise InputError("Give either epochs or steps, not both.")
 
@@ -304,7 +304,7 @@ def _stepper(job: Job, code: _Code, state: Any) -> _Stepper:
     optimizer = optax.GradientTransformationExtraArgs(None, rule)
     function, key = devices.replicate((job.function, job.key))
     size = row_bytes(examples.x)
-    streamed = not is_in_memory(examples.x) or size * len(examples.y) > _MOST_RESIDENT_BYTES
+    streamed = not is_in_memory(examples.x) or size * len(examples.y) > _MAX_RESIDENT_BYTES
     resident = None
     if not streamed:
         # A resumed state may hold bases from another device, so what stands in must come from it.

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from nonvacuous.bounds.inequality import (
     DEFAULT_DELTA,
+    MIN_EXAMPLES,
     Constants,
     InequalityChoice,
     Setting,
@@ -19,21 +20,20 @@ from nonvacuous.bounds.inequality import (
 )
 from nonvacuous.bounds.relaxations import INEQUALITIES, catoni
 from nonvacuous.core.errors import DivergenceError, InputError, check_choice, check_count
-from nonvacuous.core.examples import FEWEST_EXAMPLES, Data, Examples, Rows
-from nonvacuous.core.features import Batch, Features, checked_inputs, taken
-from nonvacuous.core.frames import ColumnNames, column_names
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
-from nonvacuous.core.units import Groups, Unit, among, checked_groups, shares, unit_count, unit_of
-from nonvacuous.families.blocks import LOG_RATIO_LIMIT, Block, Slot
-from nonvacuous.families.posterior import Posterior
-from nonvacuous.families.prior import Prior, check_prior
+from nonvacuous.inputs.adapters import Model, leaves_like
+from nonvacuous.inputs.examples import Data, Examples, Rows
+from nonvacuous.inputs.features import Batch, Features, checked_inputs, taken
+from nonvacuous.inputs.frames import ColumnNames, column_names
+from nonvacuous.inputs.groups import Groups, Unit, among, checked_groups, shares, unit_count, unit_of
+from nonvacuous.proof.blocks import LOG_RATIO_LIMIT, Block, Slot
+from nonvacuous.proof.network import Network, trace_on
+from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.prior import Prior, check_prior
+from nonvacuous.proof.sampler import layers_under
 from nonvacuous.risks.risk import Outputs, Risk
 from nonvacuous.risks.zero_one import ERROR, cross_entropy_in_bits, on_known_classes
-from nonvacuous.tracing.adapters import Model, leaves_like
-from nonvacuous.tracing.gradients import check_constants_are_frozen
-from nonvacuous.tracing.network import Network, trace_on
-from nonvacuous.tracing.sampler import layers_under
 from nonvacuous.training.basis import Eigenbasis, spread_rows
 from nonvacuous.training.coordinates import (
     Coordinates,
@@ -49,6 +49,7 @@ from nonvacuous.training.coordinates import (
     with_silent_units,
 )
 from nonvacuous.training.forward import Forward, Projected, TrainingSampler
+from nonvacuous.training.gradients import check_constants_are_frozen
 from nonvacuous.training.sgd import weighted_mean
 
 _FORGETTING = 0.02
@@ -88,7 +89,7 @@ class Method:
         if not isinstance(self.basis, Eigenbasis | None):
             raise InputError(f"basis must be an Eigenbasis or None, not {self.basis!r}.")
         check_choice("coordinates", self.coordinates, get_args(Coordinates))
-        check_count("tempering_steps", self.tempering_steps, least=0)
+        check_count("tempering_steps", self.tempering_steps, minimum=0)
         check_choice("trains", self.trains, get_args(Trains))
 
     @property
@@ -485,5 +486,5 @@ def _only_log_variance(prior: Prior) -> jax.Array | None:
 def _balanced(setting: Setting, labels: NDArray[np.int32], groups: Groups) -> Setting:
     """One setting that stands for k classes' bounds at δ/k. Its n gives the mean of their slacks, √(c/n)."""
     sizes = np.bincount(np.maximum(labels, 0), shares(groups, len(labels), labels))
-    sizes = np.maximum(sizes[sizes > 0], FEWEST_EXAMPLES)
+    sizes = np.maximum(sizes[sizes > 0], MIN_EXAMPLES)
     return setting._replace(n=round(float(np.mean(sizes**-0.5) ** -2)), delta=setting.delta / len(sizes))

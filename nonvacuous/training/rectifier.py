@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from nonvacuous.families.prior import Prior
-from nonvacuous.tracing.dense import DenseLayer, Graph
-from nonvacuous.tracing.programs import equations
-from nonvacuous.tracing.sampler import Sampler
+from nonvacuous.core.programs import equations
+from nonvacuous.proof.dense import DenseLayer, Graph
+from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.sampler import Sampler
 
 # Keeps z finite where a unit has no noise.
-_LEAST_VARIANCE = 1e-20
+_MIN_VARIANCE = 1e-20
 # Beyond this, z² would magnify the rounding of Φ(z).
 _FAR = 6.0
 
@@ -87,7 +87,7 @@ def _with_slopes(
     mean: jax.Array, variance: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array, jax.Array]:
     """The two moments, Φ(z), and φ(z)/s."""
-    inverse = jax.lax.rsqrt(variance + _LEAST_VARIANCE)
+    inverse = jax.lax.rsqrt(variance + _MIN_VARIANCE)
     z = jnp.clip(mean * inverse, -_FAR, _FAR)
     below = (1 + jax.lax.erf(z / math.sqrt(2))) / 2
     height = jnp.where(jnp.abs(z) < _FAR, jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi), 0)

@@ -10,16 +10,16 @@ import optax
 from numpy.typing import NDArray
 
 from nonvacuous.core.devices import DeviceList, Devices
-from nonvacuous.core.examples import Data
 from nonvacuous.core.files import Folder
-from nonvacuous.core.progress import Progress, silent
 from nonvacuous.core.trees import Params
-from nonvacuous.core.units import Groups, checked_groups
-from nonvacuous.families.prior import Prior, check_prior
+from nonvacuous.inputs.adapters import Model
+from nonvacuous.inputs.examples import Data
+from nonvacuous.inputs.groups import Groups, checked_groups
+from nonvacuous.progress import Progress, silent
+from nonvacuous.proof.network import Network, trace_on
+from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.risks.risk import Risk, Targets
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.tracing.adapters import Model
-from nonvacuous.tracing.network import Network, trace_on
 from nonvacuous.training.features import on_precomputed_features
 from nonvacuous.training.loop import Batches, History, Job, minimise
 

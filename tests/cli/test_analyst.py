@@ -12,10 +12,10 @@ import pandas as pd
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.core.units import prior_rows
+from nonvacuous.proof.split import prior_rows
 from nonvacuous.recipes import own_data
 from nonvacuous.report import report_page
-from nonvacuous.storage import folder as run_folder
+from nonvacuous.runs import folder as run_folder
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.table import table_of_frame
 from tests.support import ROOT, forge, true_bound
@@ -144,7 +144,7 @@ def test_too_little_memory_is_no_failed_verification(command, monkeypatch, error
 
 
 def test_a_fault_of_ours_is_no_failed_verification_either(command, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("nonvacuous.verification"), "read_outline", None)
+    monkeypatch.setattr(importlib.import_module("nonvacuous.runs.verification"), "read_outline", None)
     assert command("verify", FIXTURES / "table")[0] == 2
 
 

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 import nonvacuous as nv
 from nonvacuous.progress import Update, display
-from nonvacuous.storage.files import FILES
+from nonvacuous.runs.files import FILES
 from tests.support import ROOT, true_bound
 
 pytestmark = pytest.mark.usefixtures("optimised")

@@ -12,9 +12,9 @@ from scipy import linalg, stats
 
 import nonvacuous as nv
 from nonvacuous.families.structured import Structured
-from nonvacuous.tracing.adapters import as_apply
-from nonvacuous.tracing.network import trace_on
-from nonvacuous.tracing.sampler import Sampler
+from nonvacuous.inputs.adapters import as_apply
+from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.sampler import Sampler
 from tests.support import SMALL, blobs, forge, scrambled
 
 KEY = jax.random.key(0)

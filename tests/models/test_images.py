@@ -5,11 +5,11 @@ import pytest
 from scipy import ndimage, signal
 
 import nonvacuous as nv
-from nonvacuous.core.examples import Examples
+from nonvacuous.inputs.adapters import describe
+from nonvacuous.inputs.examples import Examples
 from nonvacuous.models.images import Distortion, resampled
 from nonvacuous.models.registry import rebuild
-from nonvacuous.tracing.adapters import describe
-from nonvacuous.tracing.network import trace_on
+from nonvacuous.proof.network import trace_on
 from nonvacuous.training.features import on_precomputed_features
 from tests.support import SMALL
 

@@ -4,7 +4,7 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.recipes.pipeline import finish
-from nonvacuous.storage.files import FILES, UNFINISHED
+from nonvacuous.runs.files import FILES, UNFINISHED
 
 
 def notes(seed=0):

@@ -9,8 +9,8 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous import risks, variants
-from nonvacuous.core.examples import Examples
-from nonvacuous.core.units import checked_groups
+from nonvacuous.inputs.examples import Examples
+from nonvacuous.inputs.groups import checked_groups
 
 KEY, LINEAR, RNG = jax.random.key(0), nv.MLP(()), np.random.default_rng(0)
 X = RNG.normal(size=(3000, 3)).astype(np.float32)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonvacuous.storage.schema import Layout, Schema
+from nonvacuous.runs.schema import Layout, Schema
 from nonvacuous.tables.description import describe_reading
 from nonvacuous.tables.doubts import check_rows
 from nonvacuous.tables.examples import examples_of, labelled

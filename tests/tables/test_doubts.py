@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from nonvacuous.recipes.own_data import Settings, prepare_file
-from nonvacuous.storage.schema import Layout
+from nonvacuous.runs.schema import Layout
 from nonvacuous.tables.doubts import Doubt
 from nonvacuous.tables.examples import column_values, in_notation_of, read_again
 from nonvacuous.tables.reading import Reading

@@ -17,7 +17,7 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.recipes.own_data import Settings, prepare
-from nonvacuous.storage.schema import Layout
+from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import limits
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import read_source

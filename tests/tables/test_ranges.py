@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nonvacuous.storage.schema import Numbers, Schema, Times
+from nonvacuous.runs.schema import Numbers, Schema, Times
 from nonvacuous.tables.ranges import ranges_of
 
 SCHEMA = Schema("y", ("a", "b"), "value", (Numbers("x"),))

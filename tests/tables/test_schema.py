@@ -8,7 +8,7 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.recipes.own_data import Settings, prepare, prepare_file
-from nonvacuous.storage.schema import Layout, Schema
+from nonvacuous.runs.schema import Layout, Schema
 from nonvacuous.tables.arrays import ArraySource
 from nonvacuous.tables.examples import column_values
 from nonvacuous.tables.reading import Reading

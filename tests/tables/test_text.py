@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nonvacuous as nv
-from nonvacuous.core.examples import NO_CLASS, Examples
-from nonvacuous.storage.schema import Layout, Schema
+from nonvacuous.inputs.examples import NO_CLASS, Examples
+from nonvacuous.runs.schema import Layout, Schema
 from nonvacuous.tables import disclosure, limits
 from nonvacuous.tables.examples import column_values, features_of, in_notation_of
 from nonvacuous.tables.reading import Reading

@@ -12,9 +12,9 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.bounds.relaxations import catoni_at
+from nonvacuous.core import programs
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.hashing import checksum
-from nonvacuous.tracing import programs
 from nonvacuous.training import checkpoint
 from nonvacuous.training import features as precomputed
 from tests.support import SETTINGS, SMALL, blobs, column_by_callback

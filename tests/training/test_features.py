@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.certificates.trials import chunk_shape
-from nonvacuous.tracing.network import trace_on
-from nonvacuous.tracing.sampler import Sampler
+from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.sampler import Sampler
+from nonvacuous.proof.trials import chunk_shape
 from nonvacuous.training import features
 from tests.support import Built, scrambled
 
@@ -35,7 +35,7 @@ def prior():
 # At the end of the fixed part a position has x, a frozen value and a mask. Before it, x and the mask.
 @pytest.mark.parametrize(("position_bytes", "kept"), [(1000, [4, 4, 4]), (17, [1, 4]), (16, [1])])
 def test_the_latest_values_that_fit_the_budget_are_kept(prior, position_bytes, kept, monkeypatch):
-    monkeypatch.setattr(features, "MOST_PRECOMPUTED_BYTES", TOKENS.size * position_bytes)
+    monkeypatch.setattr(features, "MAX_PRECOMPUTED_BYTES", TOKENS.size * position_bytes)
     whole, given = trace_on(MODEL, prior.mean, DATA, prior.frozen)
     rest, examples = features.on_precomputed_features(whole, prior, given)
     assert [leaf.size // TOKENS.size for leaf in jax.tree.leaves(examples.x)] == kept
@@ -47,7 +47,7 @@ def test_the_latest_values_that_fit_the_budget_are_kept(prior, position_bytes, k
 
 def test_training_on_them_is_training_on_the_whole_model(prior, monkeypatch):
     _, quick = nv.fit(MODEL, prior, DATA, key=KEY, steps=5)
-    monkeypatch.setattr(features, "MOST_PRECOMPUTED_BYTES", 0)
+    monkeypatch.setattr(features, "MAX_PRECOMPUTED_BYTES", 0)
     _, plain = nv.fit(MODEL, prior, DATA, key=KEY, steps=5)
     assert quick[-1] == pytest.approx(plain[-1], rel=1e-3)
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate, stats
 
 import nonvacuous as nv
-from nonvacuous.tracing.network import trace_on
+from nonvacuous.proof.network import trace_on
 from nonvacuous.training import features, forward
 from nonvacuous.training.forward import Forward
 from nonvacuous.training.rectifier import rectified_moments
@@ -128,7 +128,7 @@ def test_the_trials_never_use_moments(run, data):
 def projections(monkeypatch):
     """Projects however little that saves, and collects what stood in for the features."""
     made, project = [], Forward.projected
-    monkeypatch.setattr(forward, "_LEAST_SAVING", 0)
+    monkeypatch.setattr(forward, "_MIN_SAVING", 0)
     monkeypatch.setattr(forward, "_FLOATS_AT_ONCE", 12 * 150)
     monkeypatch.setattr(Forward, "projected", lambda *each: made.append(project(*each)) or made[-1])
     return made
@@ -169,7 +169,7 @@ def test_a_resumed_run_projects_on_the_basis_that_it_stored(prior, data, project
 def test_features_are_kept_where_projections_do_not_serve(
     model, rotated, budget, made, projections, monkeypatch
 ):
-    monkeypatch.setattr(features, "MOST_PRECOMPUTED_BYTES", budget)
+    monkeypatch.setattr(features, "MAX_PRECOMPUTED_BYTES", budget)
     prior = nv.Prior.declared(model.init(KEY, np.ones((1, 6))))
     bases = {1: np.eye(7, 4, dtype=np.float32)} if rotated else {}
     assert (forward_of(model, prior).projected(prior, bases, blobs(20)[0], 1000) is not None) == made

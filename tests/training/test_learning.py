@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 import nonvacuous as nv
-from nonvacuous.core.examples import NO_CLASS, Examples
-from nonvacuous.core.units import prior_rows
+from nonvacuous.inputs.examples import NO_CLASS, Examples
+from nonvacuous.proof.split import prior_rows
 from tests.support import SMALL, blobs, compilations, forge, true_bound
 
 KEY, SHARE = jax.random.key(0), 0.3

@@ -11,10 +11,10 @@ from scipy import stats
 import nonvacuous as nv
 from nonvacuous import variants
 from nonvacuous.bounds.relaxations import RELAXATIONS
-from nonvacuous.core.examples import Examples
 from nonvacuous.families.scaled import Scaled
-from nonvacuous.tracing.network import trace_on
-from nonvacuous.tracing.sampler import Sampler
+from nonvacuous.inputs.examples import Examples
+from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.sampler import Sampler
 from tests.support import SETTINGS, SMALL, forge, scrambled
 
 KEY = jax.random.key(0)

@@ -1,0 +1,64 @@
+"""The independent units: single examples, or groups of rows."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nonvacuous.core.errors import InputError
+from nonvacuous.inputs.examples import Rows
+
+Unit = Literal["example", "group"]
+
+Groups = NDArray[np.int32] | None
+"""Each row's group, numbered in the order that they first occur; or None if the rows are independent."""
+
+
+def checked_groups(groups: Any, rows: int) -> Groups:
+    """Number the groups. Their names play no other part."""
+    if groups is None:
+        return None
+    if np.ma.is_masked(groups):
+        raise InputError(f"Row {np.argmax(groups.mask)} has no group: it is masked.")
+    # NumPy would turn a NaN among texts into the name "nan".
+    names = np.asarray(groups, object if isinstance(groups, list | tuple) else None)
+    if names.shape not in ((rows,), (rows, 1)):
+        raise InputError(f"groups must name each of the {rows:,} rows' group, but has shape {names.shape}.")
+    numbers: dict[Any, int] = {}
+    try:
+        codes = np.array(
+            [numbers.setdefault(name, len(numbers)) for name in names.ravel().tolist()], np.int32
+        )
+    except TypeError as error:
+        raise InputError(f"groups must hold names or numbers: {error}.") from error
+    for name, number in numbers.items():
+        # Neither NaN nor a missing value of pandas equals itself.
+        if name is None or not isinstance(same := name == name, bool | np.bool_) or not same:
+            raise InputError(f"Row {np.argmax(codes == number)} has no group: it is {name}.")
+    return codes
+
+
+def unit_of(groups: Groups) -> Unit:
+    return "example" if groups is None else "group"
+
+
+def among(groups: Groups, rows: NDArray[Any]) -> Groups:
+    """The groups of these rows."""
+    return None if groups is None else groups[rows]
+
+
+def shares(groups: Groups, rows: int, classes: NDArray[np.int32] | None = None) -> NDArray[np.float64]:
+    """Each row's part in the mean over its group, or over its group's rows of its class.
+
+    So a unit's shares add up to 1, and all of them to the number of units.
+    """
+    if groups is None:
+        return np.ones(rows)
+    cells = groups if classes is None else (groups.astype(np.int64) << 32) + classes.astype(np.uint32)
+    _, places, sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    return np.asarray(1 / sizes[places])
+
+
+def unit_count(groups: Groups, rows: Rows) -> int:
+    """How many units these rows belong to."""
+    return len(rows if groups is None else np.unique(groups[rows]))

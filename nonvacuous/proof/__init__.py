@@ -1,0 +1,1 @@
+"""The argument behind a certificate."""

@@ -1,0 +1,296 @@
+"""A prior, with the record of where it came from."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nonvacuous.core.errors import InputError, check_count
+from nonvacuous.core.hashing import fingerprint
+from nonvacuous.core.trees import Frozen, Params
+from nonvacuous.families.family import Family
+from nonvacuous.families.grid import VarianceGrid
+from nonvacuous.families.search_space import MAX_CANDIDATES, Candidates, Member, SearchSpace
+from nonvacuous.families.structured import Structure, family_for
+from nonvacuous.families.taper import Layer
+from nonvacuous.inputs.adapters import Origin, checked_variables, initialised, module_of
+from nonvacuous.inputs.examples import Data, Examples, Rows, checked_data
+from nonvacuous.inputs.features import example_from, input_options
+from nonvacuous.inputs.groups import Groups
+from nonvacuous.inputs.pretraining import Pretraining
+from nonvacuous.proof.split import Split
+from nonvacuous.risks.risk import Risk
+from nonvacuous.risks.zero_one import ERROR
+
+ONE_FAMILY = (
+    "A prior may be structured, implicit or have dropout, but only one of them. "
+    "One that was learnt for a regression has scales, as an implicit one does."
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """The Gaussians N(mean, λI), for each λ on a grid. Make one with `at_init`, `declared` or `learn`.
+
+    A structured prior has a λ for each layer, and within a layer a covariance that its `Taper` gives.
+
+    Attributes:
+        mean: The centre, in float32, shaped like the model's parameters.
+        key: The key that the initialiser was given, if there was one.
+        seal: The prior's fingerprint when it was made. A prior changed since then is refused.
+        split: For a learnt prior, the rows that it learnt from. They stay out of the bound.
+        grid: The variances.
+        origin: What gave the mean, before any learning: a Linen module's `init`, another initialiser, the
+            user's word, or nothing, as it is 0.
+        candidates: Among how many priors or models, listed beforehand, this one is picked with the help
+            of the data. The certificate is charged for it, so the best of their certificates holds.
+        frozen: The positions, in `jax.tree.leaves(mean)`, of the leaves that get no noise and no training.
+        member: Its place in a declared `SearchSpace`, if `candidates` was counted from one.
+        pretrained: The checkpoint that its frozen weights or its features come from, if any.
+        family: The form of the distribution. It gives the next three.
+        layers: Those of a structured prior; None for an isotropic one.
+        scales: For an implicit prior, a factor on each weight's standard deviation, by its leaf's position.
+        dropout: The probability that each of a kernel's weights is set to 0.
+    """
+
+    mean: Params = field(repr=False)
+    key: jax.Array | None = field(repr=False)
+    seal: jax.Array = field(repr=False)
+    split: Split | None
+    grid: VarianceGrid = field(metadata={"static": True})
+    origin: Origin = field(metadata={"static": True})
+    candidates: int = field(metadata={"static": True})
+    frozen: tuple[int, ...] = field(metadata={"static": True})
+    family: Family
+    member: Member | None = field(default=None, repr=False, metadata={"static": True})
+    pretrained: Pretraining | None = field(default=None, repr=False, metadata={"static": True})
+
+    layers = property(lambda self: getattr(self.family, "layers", None))
+    scales = property(lambda self: getattr(self.family, "scales", None))
+    dropout = property(lambda self: getattr(self.family, "dropout", 0.0))
+
+    @staticmethod
+    def at_init(
+        model: Any,
+        key: jax.Array,
+        *,
+        input_shape: Any = None,
+        input_dtype: Any = jnp.float32,
+        frozen: Frozen = (),
+        structure: Structure | None = None,
+        grid: VarianceGrid | None = None,
+        candidates: Candidates = 1,
+        pretrained: Pretraining | None = None,
+    ) -> "Prior":
+        """Centre a prior on a random initialisation, which sees no data.
+
+        Args:
+            model: A Linen module, or a function `init(key)` that returns parameters, or a fresh NNX or
+                Equinox module.
+            key: Reaches the initialiser unchanged, so `model.init(key, x)` gives `prior.mean`.
+            input_shape: The shape of one example, without a batch axis. Only a Linen module needs it.
+                For a pytree of features, a pytree of shapes.
+            input_dtype: The type of the features, where the module needs whole numbers; or a pytree of
+                types.
+            frozen: The leaves that stay as they are, such as a pretrained backbone: names that occur in
+                their paths, or a function of a path. State that is no parameter, such as BatchNorm's
+                statistics, is always frozen.
+            structure: A `Taper` for any of the layers, by name. With it, even if it is empty, each layer
+                has a variance of its own.
+            grid: The variances that training may choose among. By default from e⁻¹⁶ to about e⁴, or with
+                a structure from e⁻¹⁰ to about e¹⁰.
+            candidates: See the attribute: a number, or a member of a `SearchSpace`, which is then counted.
+            pretrained: An encoder's `pretraining`, if the features or the weights come from it. The
+                certificate then names the checkpoint, and assumes that it never saw the examples.
+
+        Returns:
+            The prior.
+
+        >>> nv.Prior.at_init(model, key, input_shape=(4,)).origin
+        'module'
+        """
+        mean, fixed, origin, typed = initialised(model, key, example_from(input_shape, input_dtype), frozen)
+        family = family_for(mean, fixed, structure)
+        return Prior.sealed(mean, typed, grid, origin, candidates, fixed, family, pretrained)
+
+    @staticmethod
+    def declared(
+        weights: Params,
+        *,
+        frozen: Frozen = (),
+        structure: Structure | None = None,
+        grid: VarianceGrid | None = None,
+        candidates: Candidates = 1,
+        pretrained: Pretraining | None = None,
+    ) -> "Prior":
+        """Centre a prior on weights that you declare independent of the examples.
+
+        The library cannot check this, so the certificate prints it as an assumption.
+
+        Args:
+            weights: A pytree of arrays, an NNX or Equinox module, or a `TrainState` with its other
+                collections.
+            frozen, structure, grid, candidates, pretrained: As for `at_init`.
+
+        Returns:
+            The prior.
+
+        >>> nv.Prior.declared(model.init(key, x), frozen="Dense_0").origin
+        'declared'
+        """
+        mean, fixed = checked_variables(weights, frozen)
+        family = family_for(mean, fixed, structure)
+        return Prior.sealed(mean, None, grid, "declared", candidates, fixed, family, pretrained)
+
+    @staticmethod
+    def learn(
+        model: Any,
+        data: Data,
+        *,
+        key: jax.Array,
+        risk: Risk = ERROR,
+        groups: Any = None,
+        share: float = 0.5,
+        start: "Prior | None" = None,
+        grid: VarianceGrid | None = None,
+        independent: bool = False,
+        **training: Any,
+    ) -> "Prior":
+        """Centre a prior on a network trained on a random share of the rows.
+
+        Give `fit` and `certify` all the same data. The posterior then trains on every row, and the bound
+        is computed on those that the prior never saw.
+
+        Args:
+            model: As for `certify`.
+            data: All the features and labels.
+            key: Gives the split, and all other randomness.
+            risk: What the network is trained for. For a regression, the target's centre and scale are learnt
+                from the prior's rows too, and become a part of the last dense layer.
+            groups: Each row's group. Whole groups are then split, and `fit` and `certify` need the same ones.
+            share: The part of the rows, or of the groups, that the prior learns from.
+            start: The prior to start from, whose frozen leaves, structure and candidates are kept. For a
+                Linen module, the default is `Prior.at_init(model, key, …)`.
+            grid: The variances. By default those chosen for `start`, if any were; else from e⁻¹⁵ to about
+                e⁻¹, more coarsely for a bound on few rows.
+            independent: Your word that the examples are independent, which `certify` needs too. Without it,
+                rows that are seen to be dependent are refused before training.
+            **training: `optimizer`, `epochs`, `steps`, `batch_size`, `checkpoint`, `devices` and
+                `progress`, as for `fit`; and `decay`, the precision of a Gaussian pull toward the start.
+                By default it is 1, or with few rows the best on a fifth of the prior's own. `augment` is a
+                function (key, a batch of features) → distorted features, which only this training sees.
+
+        Returns:
+            The data-dependent prior.
+
+        >>> nv.Prior.learn(model, data, key=key, steps=100, decay=1).split.size
+        500
+        """
+        from nonvacuous.training.learning import learn
+
+        if start is None and not isinstance(module_of(model), nn.Module):
+            raise InputError(
+                "Only a Linen module can be initialised without help. Pass start=Prior.at_init(init, key), "
+                "where init(key) makes fresh parameters, or a fresh NNX or Equinox module."
+            )
+        if start is None:
+            data = checked_data(data)
+            start = Prior.at_init(module_of(model), key, **input_options(data[0]))
+        return learn(model, data, key, risk, groups, share, start, grid, independent, **training)
+
+    @staticmethod
+    def sealed(
+        mean: Params,
+        key: jax.Array | None,
+        grid: VarianceGrid | None,
+        origin: Origin,
+        candidates: Candidates,
+        frozen: Collection[int] = (),
+        family: Family | None = None,
+        pretrained: Pretraining | None = None,
+    ) -> "Prior":
+        """Make a prior, and seal it with its hash. The caller vouches for its `origin`."""
+        if isinstance(candidates, SearchSpace):
+            raise InputError(
+                "candidates must be one member of the search space. Get it from space.member(…)."
+            )
+        member = candidates if isinstance(candidates, Member) else None
+        count = candidates.space.candidates if isinstance(candidates, Member) else candidates
+        check_count("candidates", count, maximum=MAX_CANDIDATES)
+        if not isinstance(pretrained, Pretraining | None):
+            raise InputError(
+                "pretrained must be an encoder's `pretraining`, or a nonvacuous.pretrained.Pretraining, "
+                f"not a {type(pretrained).__name__}."
+            )
+        family, unsealed = family or Family(), jnp.zeros(0, jnp.uint8)
+        grid, fixed = family.default_grid if grid is None else grid, tuple(sorted(frozen))
+        prior = Prior(mean, key, unsealed, None, grid, origin, int(count), fixed, family, member, pretrained)
+        return prior.resealed()
+
+    def resealed(self, **changes: Any) -> Self:
+        """Change some fields, and seal the result. Only functions that make one prior from another may."""
+        prior = replace(self, **changes)
+        if not isinstance(prior.grid, VarianceGrid):
+            raise InputError(f"grid must be a VarianceGrid, not {prior.grid!r}.")
+        if type(self.family) not in (Family, type(prior.family)):
+            raise InputError(ONE_FAMILY)
+        prior.family.check(jax.tree.leaves(prior.mean), prior.free)
+        return replace(prior, seal=jax.device_put(np.frombuffer(bytes.fromhex(prior._hash()), np.uint8)))
+
+    @property
+    def free(self) -> list[int]:
+        """The positions of the leaves that are not frozen."""
+        return sorted(set(range(len(jax.tree.leaves(self.mean)))) - set(self.frozen))
+
+    def layer_of(self, position: int) -> Layer:
+        """The layer that holds a leaf. An isotropic prior is one layer, without a taper."""
+        return self.family.layer_of(position, self.free)
+
+    def fingerprint(self) -> str:
+        """The hash of its arrays and its split. A prior changed since it was made is refused."""
+        if (current := self._hash()) != np.asarray(self.seal).tobytes().hex():
+            raise InputError(
+                "The prior was changed after it was made. A prior must not see the data; "
+                "pass trained weights as start=."
+            )
+        return current
+
+    def bound_rows(self, examples: tuple[Any, Any], groups: Groups = None) -> Rows:
+        """The rows that the prior never saw. With groups, it saw none of their groups either."""
+        examples = Examples(*examples)
+        return np.arange(len(examples.y)) if self.split is None else self.split.rows(examples, groups)[1]
+
+    def selection_cost(self, index: int | Sequence[int]) -> float:
+        """The nats of the union bound for the grid's variance `index`, or one for each layer, rounded up."""
+        return (math.fsum(map(self.grid.cost, np.ravel(index).tolist())) + self.fixed_cost) * (1 + 1e-14)
+
+    def relaxed_cost(self, log_variance: jax.Array) -> jax.Array:
+        """`selection_cost` between the grid's points, for training."""
+        return jnp.sum(self.grid.relaxed_cost(log_variance)) + self.fixed_cost
+
+    @property
+    def fixed_cost(self) -> float:
+        """The nats charged for all but the variances."""
+        return math.fsum([math.log(self.candidates), *self.family.costs])
+
+    def _hash(self) -> str:
+        arrays = [*jax.tree.leaves(self.mean), *([np.array(self.frozen, np.int64)] if self.frozen else [])]
+        if (split := self.split) is not None:
+            arrays += [split.seed, split.data, np.array([split.total, split.size], np.int64)]
+            arrays += [np.frombuffer(b"group", np.uint8)] if split.unit == "group" else []
+        return fingerprint([*arrays, *self.family.hashed()])
+
+
+def check_prior(prior: object, name: str = "prior") -> None:
+    if not isinstance(prior, Prior):
+        raise InputError(
+            f"{name} must come from Prior.at_init, Prior.declared or Prior.learn, "
+            f"not be a {type(prior).__name__}."
+        )
+    prior.fingerprint()

@@ -1,0 +1,187 @@
+"""Features in any form give the plain array's batches, hash and bound."""
+
+import collections
+import dataclasses
+import tracemalloc
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import nonvacuous as nv
+from nonvacuous.inputs.examples import Examples, checked_data
+from tests.support import SETTINGS, SMALL, blobs
+
+KEY, RNG = jax.random.key(0), np.random.default_rng(0)
+X, Y = blobs(403)
+
+
+class Indexed:
+    """A source that has nothing but a length and an index."""
+
+    def __init__(self, item, length=403):
+        self.item, self.length = item, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, row):
+        assert type(row) is int
+        return self.item(row)
+
+
+def in_one_buffer(row, buffer=np.zeros(6, np.float32)):  # noqa: B008
+    buffer[:] = X[row]
+    return buffer, Y[row]
+
+
+FORMS = {
+    "rows": (list(X), list(Y)),
+    "nested lists": (X.tolist(), Y.tolist()),
+    "frame": (pd.DataFrame(X).astype({0: "float64", 1: "Float32"}), pd.Series(Y, dtype="Int64")),
+    "sparse matrix": (sparse.coo_matrix(X), Y),
+    "sparse array": (sparse.csc_array(np.float64(X)), Y),
+    "dictionary of keys": (sparse.dok_array(X), Y),
+    "source": Indexed(lambda row: (X[row].tolist(), int(Y[row]))),
+    "source of dicts": Indexed(lambda row: {"image": X[row], "label": Y[row]}),
+    "source with one buffer": Indexed(in_one_buffer),
+    "source of features": (Indexed(X.__getitem__), Y),
+    "source with a shape": type("Shaped", (Indexed,), {"shape": (403, 2)})(lambda row: (X[row], Y[row])),
+    "list of pairs": list(zip(X, Y, strict=True)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_arrays_certificate(run, form):
+    made = nv.certify(SMALL, run.prior, run.posterior, FORMS[form], key=KEY)
+    assert dataclasses.replace(made, columns=()) == run.certificate
+    assert bool(made.columns) == (form == "frame")
+
+
+@pytest.mark.parametrize("form", ["frame", "sparse matrix", "source"])
+def test_every_form_gives_the_arrays_posterior_and_is_verified(run, folder, form):
+    assert nv.fit(SMALL, run.prior, FORMS[form], key=KEY, **SETTINGS)[1] == run.history
+    assert nv.verify(folder, data=FORMS[form], key=KEY)
+
+
+def test_a_frame_of_mixed_types_is_a_table_of_numbers():
+    frame = pd.DataFrame({"a": X[:, 0], "b": Y * 3, "c": Y > 0})
+    taken = Examples(*checked_data((frame, Y))).take(slice(None)).x
+    np.testing.assert_array_equal(taken, frame.to_numpy("float32"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (iter(zip(X, Y, strict=True)), "can only be iterated over"),
+        (((row for row in X), Y), "can only be iterated over"),
+        ((X, Y, Y), "must be a pair"),
+        (X, "must be a pair"),
+        ({"x": X, "y": Y}, "must be a pair"),
+        (Indexed(X.__getitem__), "Item 0 is a ndarray"),
+        (Indexed(None, 2**62), "without an end"),
+        (Indexed(None, 0), "no examples"),
+        (
+            Indexed(lambda row: (X[row, : 6 - (row == 9)], 0)),
+            r"Row 9 .* float32\[5\], but row 0 of float32\[6\]",
+        ),
+        (Indexed(lambda row: ([np.nan if row == 5 else 0.0], 0)), "Row 5 of the features holds nan"),
+        (Indexed(lambda row: (X[row], 0), 404), "Row 403 of the source cannot be read"),
+        ((pd.DataFrame({"a": Y, "town": "Ely"}), Y), "column 'town' must be real numbers"),
+        ((pd.DataFrame({"a": pd.array([1, None], "Int64")}), [0, 1]), "Row 1 of the features holds nan"),
+        ((sparse.csr_array(np.where(np.arange(403)[:, None] == 77, np.inf, X)), Y), "Row 77 "),
+        (({"a": X, "b": X[1:]}, Y), r"a \(403, 6\), b \(402, 6\)"),
+        (({"a": X, "ids": Y * 2**40}, Y), "of the features ids holds 1099511627776"),
+    ],
+)
+def test_bad_data_is_named(data, message):
+    with pytest.raises(nv.InputError, match=message):
+        checked_data(data)
+
+
+@pytest.mark.parametrize("part", ["features", "label"])
+@pytest.mark.parametrize("honest_reads", [1, 2, 3])
+def test_a_source_that_changes_at_any_read_is_refused(run, part, honest_reads):
+    def changing():
+        reads = collections.Counter()
+
+        def item(row):
+            reads[row] += 1
+            changed = row == 100 and reads[row] > honest_reads
+            return X[row] + np.float32(changed and part == "features"), Y[row] ^ (changed and part == "label")
+
+        return Indexed(item)
+
+    with pytest.raises(nv.InputError, match="Row 100 of the source gave another example"):
+        nv.certify(SMALL, run.prior, run.posterior, changing(), key=KEY)
+    with pytest.raises(nv.InputError, match="Row 100 of the source gave another example"):
+        nv.fit(SMALL, run.prior, changing(), key=KEY, **SETTINGS)
+
+
+def test_a_source_that_is_reshuffled_after_the_split_is_refused(prior):
+    order = np.arange(403)
+    source = Indexed(lambda row: (X[order[row]], Y[order[row]]))
+    learnt = nv.Prior.learn(SMALL, source, key=KEY, start=prior, steps=0)
+    assert nv.deterministic.holdout(SMALL, learnt, (X, Y)).certificate.n == 202
+    RNG.shuffle(order)
+    with pytest.raises(nv.InputError, match="other data"):
+        nv.deterministic.holdout(SMALL, learnt, source)
+
+
+@pytest.mark.slow
+def test_a_sparse_matrix_is_never_dense_all_at_once():
+    y = np.arange(8000) % 2
+    x = sparse.csr_array((np.ones(8000, np.float32), (np.arange(8000), y)), (8000, 20_000))
+    model = nn.Dense(1)
+    prior = nv.Prior.at_init(model, KEY, input_shape=(20_000,))
+    tracemalloc.start()
+    try:
+        weights, _ = nv.train(model, prior, (x, y), key=KEY, epochs=1)
+        error, peak = nv.error_rate(model, weights, (x, y)), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    # Dense, it would take 640 MB.
+    assert (error, peak < 150e6) == (0, True)
+
+
+class Text(nn.Module):
+    """Its token numbers are too large for float32 to tell apart."""
+
+    @nn.compact
+    def __call__(self, x):
+        tokens, mask = (x["tokens"], x["mask"]) if isinstance(x, dict) else x
+        return nn.Dense(2)((nn.Embed(3, 4)(tokens - 2**30) * mask[..., None]).sum(axis=1))
+
+
+TEXTS = {
+    "tokens": 2**30 + np.column_stack([Y, 2 + 0 * Y, 1 - Y]),
+    "mask": np.tile([True, True, False], (403, 1)),
+}
+
+
+@pytest.mark.parametrize("form", [dict, pytest.param(lambda x: tuple(x.values()), marks=pytest.mark.slow)])
+def test_a_pytree_goes_through_the_whole_library(form, tmp_path):
+    x, shapes = form(TEXTS), form({"tokens": (3,), "mask": (3,)})
+    prior = nv.Prior.at_init(
+        Text(), KEY, input_shape=shapes, input_dtype=form({"tokens": np.int32, "mask": bool})
+    )
+    posterior, _ = nv.fit(Text(), prior, (x, Y), key=KEY, steps=200)
+    made = nv.certify(Text(), prior, posterior, (x, Y), key=KEY, trials=20_000)
+    assert (made.bound < 0.2, made.warnings) == (True, ())
+    assert np.mean(nv.predict(Text(), posterior, x, key=KEY) != Y) < 0.03
+    nv.Run(made, posterior).save(tmp_path)
+    source = Indexed(lambda row: (jax.tree.map(lambda leaf: leaf[row], x), Y[row]))
+    assert nv.verify(tmp_path, model=Text(), data=source, key=KEY)
+    assert nv.verify(tmp_path, model=Text()).status == nv.verify(tmp_path).status == "partial"
+    other = form(TEXTS | {"mask": np.ones((403, 3), bool)})
+    assert nv.verify(tmp_path, model=Text(), data=(other, Y), key=KEY).status == "failed"
+    learnt = nv.Prior.learn(Text(), (x, Y), key=KEY, steps=0)
+    jax.tree.map(np.testing.assert_array_equal, learnt.mean, prior.mean)
+
+
+def test_a_pytrees_hash_covers_its_names():
+    hashes = {Examples(x, Y).fingerprint() for x in (X, {"a": X}, {"b": X}, {"a": X, "b": X})}
+    assert len(hashes) == 4
