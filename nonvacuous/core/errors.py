@@ -42,6 +42,12 @@ def checked_amount(name: str, value: Any) -> float:
     return float(number)
 
 
+def check_flag(name: str, value: object) -> None:
+    """Refuse anything but a boolean. Text such as "no" is true in Python."""
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
-from nonvacuous.checks.independence import signs_for
+from nonvacuous.checks.independence import signs_of_dependence
 from nonvacuous.checks.overlap import RowHashes, overlap_beyond_chance, row_hashes
 from nonvacuous.core.errors import InputError, check_probability
 from nonvacuous.core.trees import Params
@@ -26,7 +26,7 @@ from nonvacuous.deterministic.surrogate import (
     checked_unlabelled,
     shaped_as,
 )
-from nonvacuous.inputs.adapters import Model, checked_variables, describe, module_of
+from nonvacuous.inputs.adapters import Model, checked_variables, describe_model, module_of
 from nonvacuous.inputs.examples import Data
 from nonvacuous.inputs.features import Features, example_of, row_count
 from nonvacuous.inputs.frames import column_names, data_in_order, in_order
@@ -296,7 +296,7 @@ def _rows_seen_by(run: Run, model: Model, data: Data | None) -> RowHashes:
         examples = trace_on(model, run.prior.mean, data_in_order(data, stated.columns), exact=True)[1]
         if examples.fingerprint() != stated.hashes["data"]:
             raise InputError("data is not the surrogate's examples: its hash differs.")
-        signs = () if stated.independent else signs_for(examples, None, ERROR)
+        signs = () if stated.independent else signs_of_dependence(examples, None, ERROR)
         if signs:
             raise InputError(
                 "The surrogate's examples do not seem to be independent, so its bound is void. "
@@ -316,7 +316,7 @@ def _model_of(run: Run, model: Model, given: Model | None) -> Model:
     stated = run.certificate
     if given is None and stated.model is not None:
         return rebuild(stated.model, stated.example.get("shape", ()), run.prior.mean)
-    if describe(module_of(given := model if given is None else given)) != stated.model:
+    if describe_model(module_of(given := model if given is None else given)) != stated.model:
         raise InputError(
             f"The surrogate was certified with {stated.model or 'a model of your own'}. "
             "Pass that very model as surrogate_model=."

@@ -20,7 +20,7 @@ from nonvacuous.core.hashing import versions
 from nonvacuous.core.randomness import stream
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import NO_CLASS, Examples
-from nonvacuous.inputs.features import Features, checked_inputs, described, example_of, in_words
+from nonvacuous.inputs.features import Features, checked_inputs, describe_example, example_of, in_words
 from nonvacuous.inputs.frames import in_order
 from nonvacuous.proof.counts import Count, Sample
 from nonvacuous.proof.figures import Figures, figure, validated
@@ -210,7 +210,7 @@ def shaped_as(x: Features, example: Mapping[str, Any]) -> Features:
         ours, theirs = ([side for side in shape if side > 1] for shape in (x.shape[1:], example["shape"]))
         if ours in (theirs, [math.prod(theirs)]) or theirs == [math.prod(ours)]:
             x = x.reshape(len(x), *example["shape"])
-    if described(example_of(x)) != example:
+    if describe_example(example_of(x)) != example:
         raise InputError(
             f"An unlabelled input is {in_words(example_of(x))}, but the run's are {dict(example)}."
         )

@@ -54,9 +54,9 @@ class Member:
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """A family of models, declared with its values before any is tried. Each member costs ln(`candidates`).
+    """A set of models, declared with its values before any is tried. Each member costs ln(`candidates`).
 
-    The certificate stores the declaration and the member's index, and `verify` counts the family again.
+    The certificate stores the declaration and the member's index, and `verify` counts the space again.
 
     Attributes:
         name: What the certificate calls it.
@@ -116,7 +116,7 @@ class SearchSpace:
 
 
 Candidates = int | Member
-"""How many candidates a prior was picked among; or its place in a declared family, which counts them."""
+"""How many candidates a prior was picked among; or its place in a declared search space, which counts them."""
 
 
 def _values(name: str, values: Sequence[Any]) -> tuple[Any, ...]:

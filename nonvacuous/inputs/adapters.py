@@ -176,7 +176,7 @@ def _reseeded(generators: Any, key: jax.Array) -> Any:
     return jax.tree.unflatten(structure, fresh)
 
 
-def describe(model: object) -> dict[str, Any] | None:
+def describe_model(model: object) -> dict[str, Any] | None:
     """A built-in model's name and settings as JSON. Any other model, even a subclass of one, has None."""
     if not (isinstance(model, nn.Module) and type(model).__module__.startswith("nonvacuous.models.")):
         return None

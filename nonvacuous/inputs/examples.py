@@ -15,7 +15,7 @@ from nonvacuous.core.hashing import checksum, contents, fingerprint, header
 from nonvacuous.core.trees import paths
 from nonvacuous.inputs.features import (
     Features,
-    Source,
+    IndexedDataset,
     blocks,
     checked_inputs,
     example_of,
@@ -69,7 +69,7 @@ def checked_data(data: Data) -> tuple[Features, Any]:
                 "data must be a pair (features, labels), or a source of such pairs with a length and an "
                 f"index, not {type(data).__name__}."
             )
-        source = Source(data, labelled=True)
+        source = IndexedDataset(data, labelled=True)
         return source, rows_of("labels", source.labels)
     x, labels = data
     x = checked_inputs(x, (getattr(labels, "shape", None) or [operator.length_hint(labels)])[0])

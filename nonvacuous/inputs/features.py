@@ -1,6 +1,6 @@
 """Features as their owner holds them, checked once and then read a few rows at a time.
 
-They are a pytree of arrays and sparse matrices with one example to a row, or a `Source`. All give the same
+They are a pytree of arrays and sparse matrices with one example to a row, or a `IndexedDataset`. All give the same
 batches, and the same hash, as the plain arrays would.
 """
 
@@ -32,7 +32,7 @@ _MAX_LOADED_BYTES = 1 << 30
 _LABEL_NAMES = ("label", "labels", "target", "y")
 
 
-class Source:
+class IndexedDataset:
     """Examples behind a length and an index. Only each one's hash and label are kept.
 
     Every read is held against that hash, so a prior and the trials see just what the certificate names.
@@ -120,10 +120,10 @@ def checked_inputs(x: Any, rows: int | None) -> Features:
 
     A list or tuple of arrays is one array if it has so many `rows`, and otherwise a pytree.
     """
-    if isinstance(x, Source):
+    if isinstance(x, IndexedDataset):
         return x
     if not scipy.sparse.issparse(x) and _is_leaf(x := _dict(x), rows) and _is_read_by_index(x):
-        return Source(x, labelled=False)
+        return IndexedDataset(x, labelled=False)
 
     def is_leaf(node: Any) -> bool:
         return _is_leaf(node, len(node) if rows is None and node is not x and type(node) is list else rows)
@@ -225,12 +225,12 @@ def working_dtype(x: Any) -> np.dtype[Any]:
 
 def row_count(x: Features) -> Any:
     """How many examples there are. Under `jax.export` that may be a symbol."""
-    return len(x) if isinstance(x, Source) else jax.tree.leaves(x)[0].shape[0]
+    return len(x) if isinstance(x, IndexedDataset) else jax.tree.leaves(x)[0].shape[0]
 
 
 def example_of(x: Features) -> Any:
     """The shape and the working type of each of one example's arrays."""
-    if isinstance(x, Source):
+    if isinstance(x, IndexedDataset):
         return x.example
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], working_dtype(leaf)), x)
 
@@ -239,7 +239,7 @@ def _type_of(leaf: NDArray[Any]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, working_dtype(leaf))
 
 
-def described(example: Any) -> dict[str, Any]:
+def describe_example(example: Any) -> dict[str, Any]:
     """An example's shape and type as JSON. A pytree has those of its `leaves`, by their paths."""
     leaves = [{"shape": list(leaf.shape), "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(example)]
     if isinstance(example, jax.ShapeDtypeStruct):

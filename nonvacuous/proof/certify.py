@@ -15,15 +15,15 @@ from nonvacuous.bounds.inequality import (
     Setting,
     chosen_inequality,
 )
-from nonvacuous.checks.independence import checked_independence
+from nonvacuous.checks.independence import check_independence
 from nonvacuous.checks.overlap import RowHashes, row_hashes
 from nonvacuous.core.devices import DeviceList, Devices
 from nonvacuous.core.errors import InputError, check_choice, check_count, check_probability
 from nonvacuous.core.hashing import versions
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import Model, describe, leaves_like, module_of
+from nonvacuous.inputs.adapters import Model, describe_model, leaves_like, module_of
 from nonvacuous.inputs.examples import Data, Examples, checked_data
-from nonvacuous.inputs.features import Source, described, example_of
+from nonvacuous.inputs.features import IndexedDataset, describe_example, example_of
 from nonvacuous.inputs.frames import column_names, data_in_order
 from nonvacuous.inputs.groups import Unit, checked_groups, unit_count, unit_of
 from nonvacuous.inputs.pretraining import check_same_encoder
@@ -202,13 +202,13 @@ def certify_as(
     if not sample.n:
         raise InputError(f"The bound's rows include none that the risk {risk.describe()} is taken over.")
     check_constants(constants, parts.inequality)
-    signs = checked_independence(examples, sample.groups, risk, independent)
+    signs = check_independence(examples, sample.groups, risk, independent)
     on = Evaluation(network, sample, Setting(sample.n, float(delta), constants), prior, posterior, weights)
     on = on._replace(key=key, devices=devices, progress=progress)
     # Reading the data takes one core, so it runs beside the trials.
     with ThreadPoolExecutor(1) as worker:
         reading = worker.submit(_hashes, sample)
-        if isinstance(examples.x, Source):
+        if isinstance(examples.x, IndexedDataset):
             # A user's source may not bear two readers at once.
             reading.result()
         measured = dict(vars(kind.measure(on)))
@@ -240,8 +240,8 @@ def certify_as(
         row_hashes=hashed_rows,
         constants=constants,
         hashes={"data": data_hash, **hashes_of(subject)},
-        model=describe(module_of(model)),
-        example=cast(Any, described(example_of(examples.x))),
+        model=describe_model(module_of(model)),
+        example=cast(Any, describe_example(example_of(examples.x))),
         environment={**versions(), "device": Devices.of(devices).description},
         parts=parts,
         **measured,

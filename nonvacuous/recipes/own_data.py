@@ -13,9 +13,15 @@ import numpy as np
 from nonvacuous import risks
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
 from nonvacuous.bounds.relaxations import catoni_at
-from nonvacuous.checks.dependence import Sign, refuse_dependence
-from nonvacuous.checks.independence import check_word
-from nonvacuous.core.errors import InputError, abridged, check_choice, check_count, check_probability
+from nonvacuous.checks.independence import Sign, refuse_dependence
+from nonvacuous.core.errors import (
+    InputError,
+    abridged,
+    check_choice,
+    check_count,
+    check_flag,
+    check_probability,
+)
 from nonvacuous.core.files import Folder
 from nonvacuous.deterministic.drawn import MAX_DRAWS, SingleDraw
 from nonvacuous.deterministic.held_out import Holdout
@@ -75,7 +81,7 @@ class Settings:
     independent: bool = False
 
     def __post_init__(self) -> None:
-        check_word(self.independent)
+        check_flag("independent", self.independent)
         MLP(self.hidden or ())
         check_choice("prior", self.prior, _SHARES)
         check_probability("The prior's share of the rows", self.share)

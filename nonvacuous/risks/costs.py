@@ -71,7 +71,7 @@ class Cost(ClassRisk):
         table = self._table(outputs)
         return float(np.min(np.bincount(np.maximum(targets, -1) % len(table), weights, len(table)) @ table))
 
-    def surrogate(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
+    def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
         """The expected cost. Early on it is mixed with a tempered error, which cannot abandon a class."""
         mean, costs = outputs.mean, self._rows(targets, outputs.mean.shape[1])
         deviation = smoothing(mean) if outputs.deviation is None else outputs.deviation

@@ -109,7 +109,7 @@ class OwnLoss(Risk):
             raise InputError(f"The batch has {rows} rows of features, but labels of shape {labels.shape}.")
         return labels.astype(working_dtype(labels))
 
-    def surrogate(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
+    def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
         """The function itself with a leaky cap; or, if it has no slope anywhere, its mean under noise."""
         one = functools.partial(self._one, self.smooth or self.function)
         if _has_slope(one, outputs.logits[0], targets[0]):
@@ -134,7 +134,7 @@ class OwnLoss(Risk):
 
     def fitting_losses(self, logits: jax.Array, targets: jax.Array, scale: float) -> jax.Array:
         # Without noise of its own a network needs the whole leak.
-        return self.surrogate(Outputs(logits, logits, None), targets, jnp.float32(0)) / self.maximum
+        return self.smoothed_losses(Outputs(logits, logits, None), targets, jnp.float32(0)) / self.maximum
 
     def phrase(self, bound: str, unit: Unit) -> str:
         most = f"{self.maximum:,}".removesuffix(".0")

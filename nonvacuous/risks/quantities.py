@@ -94,7 +94,7 @@ class _CappedError(Risk):
             raise InputError(f"The batch has {rows} rows of features, but targets of shape {labels.shape}.")
         return labels.reshape(rows)
 
-    def surrogate(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
+    def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
         """The loss with a leaky cap, and with the last layer's noise integrated out where it can be."""
         miss, weights = (outputs.mean[:, 0] - targets)[None], np.ones(1, np.float32)
         if outputs.deviation is not None:

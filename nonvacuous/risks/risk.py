@@ -114,7 +114,7 @@ class Risk(ABC):
         """The conversion of `targets` inside compiled code, without the checks."""
 
     @abstractmethod
-    def surrogate(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
+    def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
         """A differentiable stand-in for the loss. A `temper` below 1 asks for one that is less flat."""
 
     def standardisation(self, targets: Targets) -> tuple[float, float]:

@@ -53,7 +53,7 @@ class ZeroOneError(ClassRisk):
         known = targets >= 0
         return float(weights.sum() - np.bincount(targets[known], weights[known], 1).max())
 
-    def surrogate(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
+    def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
         return on_known_classes(lambda labels: smoothed_error(outputs, labels, temper), targets)
 
     def shown(self, value: float, *, upper: bool = False) -> str:

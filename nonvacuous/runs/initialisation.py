@@ -16,7 +16,7 @@ from nonvacuous.core.errors import InputError, first_line
 from nonvacuous.core.hashing import versions
 from nonvacuous.core.trees import Params, paths, squared_distance
 from nonvacuous.inputs.adapters import Model, as_apply, initialised
-from nonvacuous.inputs.features import described, example_of
+from nonvacuous.inputs.features import describe_example, example_of
 from nonvacuous.models.registry import initial_params
 from nonvacuous.proof.kind import Check, Networks, Subject, posterior_of
 from nonvacuous.runs.folder import AbsentInequality, Run
@@ -44,7 +44,7 @@ def check_initialisation(
     shape = tuple(stated.get("shape", ()))
     if prior.key is None or prior.family.learnt:
         return Check("Prior", False, "it has no seed, or variances that no seed gives"), None
-    if isinstance(data, tuple) and described(example_of(data[0])) == stated:
+    if isinstance(data, tuple) and describe_example(example_of(data[0])) == stated:
         example = example_of(data[0])
     elif "leaves" not in stated and (built_in or math.prod(shape) <= _LARGEST_EXAMPLE):
         example = jax.ShapeDtypeStruct(shape, stated["dtype"])

@@ -10,14 +10,14 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from nonvacuous.checks.independence import signs_for
+from nonvacuous.checks.independence import signs_of_dependence
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.hashing import sketches_agree
 from nonvacuous.core.trees import Params
 from nonvacuous.families.search_space import Member
 from nonvacuous.inputs.adapters import Model, module_of
 from nonvacuous.inputs.examples import Data, checked_data
-from nonvacuous.inputs.features import described, example_of, in_words
+from nonvacuous.inputs.features import describe_example, example_of, in_words
 from nonvacuous.inputs.frames import data_in_order
 from nonvacuous.inputs.groups import Groups, checked_groups, unit_of
 from nonvacuous.inputs.pretraining import check_same_encoder
@@ -239,9 +239,9 @@ def arithmetic_checks(
 
 
 def _member(stated: Certificate, member: Member | None) -> Check:
-    """Count the declared family again. Only its author's word says that it was declared first."""
+    """Count the declared search space again. Only its author's word says that it was declared first."""
     if member is None or (member.summary(), member.space.candidates) != (stated.member, stated.candidates):
-        return Check("Candidates", False, "the member or the charge is not that of the declared family")
+        return Check("Candidates", False, "the member or the charge is not that of the declared search space")
     detail = f"{member.space.name!r} lists {member.space.size:,}, and {stated.candidates:,} are charged"
     return Check("Candidates", True, detail)
 
@@ -334,8 +334,11 @@ def _measured_again(
     kind, _, risk, _ = stated.parts
     examples = sample.examples
     if not (stated.independent or stated.void):
-        yield from (Check(INDEPENDENCE, None, sign.seen) for sign in signs_for(examples, sample.groups, risk))
-    if described(example := example_of(examples.x)) != stated.example:
+        yield from (
+            Check(INDEPENDENCE, None, sign.seen)
+            for sign in signs_of_dependence(examples, sample.groups, risk)
+        )
+    if describe_example(example := example_of(examples.x)) != stated.example:
         yield Check("Example", False, f"it is {in_words(example)}, which is not what it states")
     # Each host has fresh draws of its own, so it verifies alone.
     on = Evaluation(network, sample, stated.setting, run.prior, posterior_of(subject))

@@ -8,8 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.checks.dependence import Sign, consequence, representatives, serial_sign
-from nonvacuous.checks.independence import signs_for
+from nonvacuous.checks.independence import (
+    Sign,
+    consequence,
+    representatives,
+    serial_sign,
+    signs_of_dependence,
+)
 from nonvacuous.checks.neighbours import LARGE_RISE, MIN_RISE, MIN_ROWS, Labels, errors_along, errors_within
 from nonvacuous.checks.serials import is_telling_serial
 from nonvacuous.core.errors import abridged
@@ -73,7 +78,7 @@ def findings(observed: Iterable[Observed], examples: Examples, groups: Groups, r
     labels = Labels.of(examples.y, classifies=risk.classifies, by_class=risk.trained.by_class)
     units = "rows" if groups is None else "groups"
     features = [each for each in columns if each.is_feature]
-    signs = signs_for(examples, groups, risk)
+    signs = signs_of_dependence(examples, groups, risk)
     recurring = sorted(_recurring(columns, rows), key=_likeliest_subject_first)
     named = _named_subject(recurring, units)
     if not (named or any(sign.is_copies for sign in signs)):

@@ -321,7 +321,7 @@ class Objective:
         if self.method.loss == "smoothed":
             steps = self.method.tempering_steps
             temper = jnp.clip(step.astype(jnp.float32) / steps, _FIRST_TEMPER, 1) if steps else None
-            return self.risk.surrogate(outputs, labels, temper)
+            return self.risk.smoothed_losses(outputs, labels, temper)
         if not callable(loss := self.method.loss):
             return self.risk.maximum * on_known_classes(
                 functools.partial(cross_entropy_in_bits, outputs.logits), labels

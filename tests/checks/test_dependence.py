@@ -7,7 +7,7 @@ from scipy.signal import lfilter
 from scipy.spatial.distance import cdist
 
 import nonvacuous as nv
-from nonvacuous.checks.dependence import Sign, refuse_dependence, signs_of_dependence
+from nonvacuous.checks.independence import Sign, refuse_dependence, signs_of_dependence
 from nonvacuous.checks.neighbours import Labels, errors_within
 from nonvacuous.inputs.examples import Examples, checked_data
 
@@ -17,7 +17,8 @@ N = 600
 def seen(x, y, groups=None, by_class=False):
     classifies = y.dtype.kind != "f"
     examples = Examples(checked_data((x, y))[0], np.int32(y) if classifies else y)
-    signs = signs_of_dependence(examples, groups, classifies=classifies, by_class=by_class)
+    risk = nv.risks.balanced_error() if by_class else nv.risks.error()
+    signs = signs_of_dependence(examples, groups, risk if classifies else nv.risks.absolute(1))
     return " ".join(sign.seen for sign in signs)
 
 
@@ -233,7 +234,7 @@ def test_a_source_is_checked_as_its_arrays_are():
     rng = np.random.default_rng(0)
     x, y, _ = subjects(rng, rng.normal(size=(100, 10)), 0.01)
     examples = Examples(*checked_data(list(zip(x, np.int32(y), strict=True))))
-    (sign,) = signs_of_dependence(examples, None, classifies=True, by_class=False)
+    (sign,) = signs_of_dependence(examples, None, nv.risks.error())
     assert sign.seen == seen(x, y)
 
 

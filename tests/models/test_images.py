@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage, signal
 
 import nonvacuous as nv
-from nonvacuous.inputs.adapters import describe
+from nonvacuous.inputs.adapters import describe_model
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.models.images import Distortion, resampled
 from nonvacuous.models.registry import rebuild
@@ -69,10 +69,10 @@ def test_resampling_against_scipy():
 def test_a_built_in_model_is_rebuilt_only_for_its_own_parameters(model):
     params = jax.eval_shape(model.init, KEY, X)
     params = jax.tree.map(lambda leaf: np.zeros(leaf.shape), params)
-    assert rebuild(describe(model), X.shape[1:], params) == model
+    assert rebuild(describe_model(model), X.shape[1:], params) == model
     for change in ({"outputs": 7}, {"name": "os.system"}, {"stride": 0}, {"parent": None}):
         with pytest.raises(nv.InputError):
-            rebuild(describe(model) | change, X.shape[1:], params)
+            rebuild(describe_model(model) | change, X.shape[1:], params)
 
 
 @pytest.mark.parametrize(
@@ -147,8 +147,8 @@ def test_mirrored_features_are_the_mean_over_an_image_and_its_mirror_image(width
 def test_a_colour_bank_is_rebuilt_and_a_grey_one_is_described_as_ever():
     model, x = nv.FilterBank(10, stride=6, colour=True, mirror=True), np.zeros((1, 32, 25, 3), np.float32)
     params = jax.tree.map(lambda leaf: np.zeros(leaf.shape), jax.eval_shape(model.init, KEY, x))
-    assert rebuild(describe(model), x.shape[1:], params) == model
-    assert not describe(nv.FilterBank()).keys() & {"colour", "mirror"}
+    assert rebuild(describe_model(model), x.shape[1:], params) == model
+    assert not describe_model(nv.FilterBank()).keys() & {"colour", "mirror"}
 
 
 def test_colour_keeps_hue_apart_from_brightness():

@@ -129,31 +129,29 @@ def test_the_best_constant_class():
     assert own.constant_loss(y, weights, 3) == 4.5
 
 
-def surrogate(risk, mean, deviation, targets):
+def smoothed(risk, mean, deviation, targets):
     outputs = Outputs(*(jnp.asarray(each, jnp.float32) for each in (mean, mean, deviation)))
-    return risk.surrogate(outputs, jnp.asarray(targets), None)
+    return risk.smoothed_losses(outputs, jnp.asarray(targets), None)
 
 
 def test_the_smooth_forms_are_the_expected_losses():
     chance = stats.norm.cdf(0.5 / 2)
-    costs = surrogate(risks.cost([[0, 2], [5, 1]]), [[0.5]] * 2, [[2]] * 2, [0, 1])
+    costs = smoothed(risks.cost([[0, 2], [5, 1]]), [[0.5]] * 2, [[2]] * 2, [0, 1])
     np.testing.assert_allclose(costs, [2 * chance, 5 - 4 * chance], rtol=1e-5)
-    np.testing.assert_allclose(surrogate(risks.squared(400), [[3]], [[2]], [1.0]), [4 + 4], rtol=1e-5)
-    absolute = surrogate(risks.absolute(50), [[3]], [[1]], [1.0])
+    np.testing.assert_allclose(smoothed(risks.squared(400), [[3]], [[2]], [1.0]), [4 + 4], rtol=1e-5)
+    absolute = smoothed(risks.absolute(50), [[3]], [[1]], [1.0])
     np.testing.assert_allclose(absolute, stats.foldnorm(2).mean(), rtol=0.01)
 
 
 def test_a_step_function_gets_the_slope_of_its_mean_under_noise():
     risk = risks.custom(lambda outputs, y: (outputs[0] > 0) != y, 1)
-    slope = jax.jit(jax.grad(lambda mean: surrogate(risk, mean, [[1]], [True]).sum()))(jnp.array([[0.4]]))
+    slope = jax.jit(jax.grad(lambda mean: smoothed(risk, mean, [[1]], [True]).sum()))(jnp.array([[0.4]]))
     assert slope.item() == pytest.approx(-stats.norm.pdf(0.4), rel=0.15)
 
 
 @pytest.mark.parametrize("risk", [risks.absolute(1), risks.custom(lambda outputs, y: abs(outputs[0] - y), 1)])
 def test_a_miss_beyond_the_cap_still_has_a_slope(risk):
-    assert (
-        jax.jit(jax.grad(lambda mean: surrogate(risk, mean, [[0.1]], [0.0]).sum()))(jnp.array([[30.0]])) > 0
-    )
+    assert jax.jit(jax.grad(lambda mean: smoothed(risk, mean, [[0.1]], [0.0]).sum()))(jnp.array([[30.0]])) > 0
 
 
 def test_a_bound_in_any_unit_is_printed_rounded_up():
