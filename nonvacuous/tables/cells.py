@@ -83,7 +83,7 @@ KEYS: dict[Matching, Callable[[str], str]] = {"exact": str.strip, "text": casele
 
 
 def is_missing(text: str) -> bool:
-    return folded(text) in MISSING
+    return not _PLAIN.fullmatch(text) and folded(text) in MISSING
 
 
 def number(text: str, mark: Mark) -> float | None:
@@ -119,7 +119,7 @@ def unit_split(text: str) -> tuple[str, str | None]:
     ('0_no', None)
     """
     text = text.strip()
-    if len(text) >= _MAX_LENGTH:
+    if len(text) >= _MAX_LENGTH or _PLAIN.fullmatch(text):
         return text, None
     if sign := _SIGNED.search(text):
         bare, unit = text[: sign.start()] + text[sign.end() :], sign[1] or sign[2]
@@ -137,6 +137,8 @@ def is_sign(unit: str | None) -> bool:
 
 def is_number(text: str) -> bool:
     """Whether a text is a number, a percentage or an amount of money."""
+    if _PLAIN.fullmatch(text):
+        return True
     bare, unit = unit_split(text)
     return is_sign(unit) or (unit is None and bool(marks_that_fit(bare)))
 

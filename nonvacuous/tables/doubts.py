@@ -91,9 +91,9 @@ def check_rows(table: Table) -> None:
     layout, count = table.layout, len(table.lines)
     if count < _MIN_ROWS:
         return
-    numeric = (each for each in table.columns if _share_of_numbers(each.sample()) > NEARLY_ALL)
+    numeric = (each for each in table.columns if _share_of_numbers(each.sample) > NEARLY_ALL)
     compared = [
-        readable_numbers(each, _mark_shown(each.sample()))
+        readable_numbers(each, _mark_shown(each.sample))
         for each in itertools.islice(numeric, _COMPARED_COLUMNS)
     ]
     if layout.header_rows is None and layout.header:
@@ -131,9 +131,9 @@ def _second_header(table: Table) -> Column | None:
     """A column that shows the first row to describe the others: most of its cells are unlike those below."""
     above_numbers, above_categories = {}, {}
     for column in table.taken(slice(200)).columns:
-        if not column.taken(slice(1)).sample():
+        if not column.taken(slice(1)).sample:
             continue
-        first, *rest = column.sample()
+        first, *rest = column.sample
         if _share_of_numbers(rest) > NEARLY_ALL:
             above_numbers[column] = not holds_number(first)
         elif 0 < 10 * len(set(rest)) <= len(rest):
@@ -224,7 +224,7 @@ class Notation:
         field = structs.replace(field, missing=self._missing(field))
         if column.kind in "iufm":
             return field
-        shown = self.reading.decimal or _mark_shown(column.sample())
+        shown = self.reading.decimal or _mark_shown(column.sample)
         return structs.replace(field, mark=shown or self._mark(column, field, is_feature))
 
     def of_times(self, column: Column, field: Times) -> Times:
@@ -300,14 +300,14 @@ class Notation:
     @functools.cached_property
     def _mark_elsewhere(self) -> Mark | None:
         """The decimal mark that the table's columns agree on, if any. A note such as "1,2" says nothing."""
-        samples = (column.sample() for column in self.table.columns)
+        samples = (column.sample for column in self.table.columns)
         marks = {_mark_shown(sample) for sample in samples if _share_of_numbers(sample) > NEARLY_ALL} - {None}
         return marks.pop() if len(marks) == 1 else None
 
 
 def date_forms(column: Column) -> list[str]:
     """The forms that read the most of a column's cells as dates, if that is nearly all. 1/2/2024 has two."""
-    sample = column.sample()
+    sample = column.sample
     probes = sample[:: max(1, len(sample) // 5)]
     forms = [form for form in cells.DATE_FORMS if _count_dates(probes, form)]
     forms = [form for form in forms if _count_dates(sample, form) > NEARLY_ALL * len(sample)]

@@ -131,7 +131,7 @@ def _gained_code(field: Numbers, values: NDArray[np.float64]) -> Iterator[Drift]
 
 
 def _gained_percent(field: Numbers, column: Column) -> Iterator[Drift]:
-    if field.unit != "%" and field.absent is not None and any("%" in str(cell) for cell in column.sample()):
+    if field.unit != "%" and field.absent is not None and any("%" in str(cell) for cell in column.sample):
         # 51% stands for 51 or for 0.51. Only the size of the certified numbers can tell.
         were_fractions = abs(field.centre) + field.scale < 1.5
         how = "has % signs, which the certified file lacked. 51% is read as 51, and not as 0.51"

@@ -78,7 +78,7 @@ def type_of(column: Column, missing: Collection[str] = ()) -> Measured | None:
     if column.kind in "iufMm":
         return _TYPED.get(column.kind, Numbers)(column.name)
     sample = [
-        cell for cell in column.sample() if not missing or cells.by_value(cells.text_of(cell)) not in missing
+        cell for cell in column.sample if not missing or cells.by_value(cells.text_of(cell)) not in missing
     ]
     texts = list(map(cells.text_of, sample))
 
@@ -181,7 +181,7 @@ def _table_fields(table: Table, learner: _Learner, label: str) -> tuple[tuple[Fi
         # pandas gives such a name to an index that has none.
         elif column.name and not column.name.startswith("Unnamed: "):
             learnt[column.name] = learner.field(column, as_text=column in as_text)
-        elif column.name or column.sample():
+        elif column.name or column.sample:
             learnt[column.name or f"number {place}"] = "it has no name"
     fields = tuple(each for each in learnt.values() if not isinstance(each, Reason))
     left_out = {name: each for name, each in learnt.items() if isinstance(each, Reason)}

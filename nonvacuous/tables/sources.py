@@ -10,7 +10,6 @@ from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import limits
 from nonvacuous.tables.arff import read_arff
 from nonvacuous.tables.arrays import ArraySource, read_idx_folder, read_named, read_npz
-from nonvacuous.tables.parquet import read_parquet
 from nonvacuous.tables.table import Table
 from nonvacuous.tables.text import FORMATS, OPENERS, read_delimited
 from nonvacuous.tables.workbook import read_workbook
@@ -85,6 +84,8 @@ def _reader_for(path: Path) -> tuple[_Reader, str]:
     suffix = path.suffix.lower()
     inner = path.with_suffix("").suffix.lower() if suffix in OPENERS else suffix
     if path.is_dir() or suffix in _PARQUET:
+        from nonvacuous.tables.parquet import read_parquet
+
         return read_parquet, "Parquet"
     if suffix in _WORKBOOKS:
         return read_workbook, "a workbook"

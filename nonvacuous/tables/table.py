@@ -70,6 +70,7 @@ class Column:
         cells, codes = self.distinct()
         return list(map(text_of, cells)), codes
 
+    @functools.cached_property
     def sample(self) -> list[Any]:
         """Up to about a thousand cells that are not missing, from all over the column."""
         filled = self.cells.iloc[:: max(1, len(self.cells) // _SEARCHED_CELLS)].dropna()

@@ -17,8 +17,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import chardet
-import clevercsv
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -141,6 +139,12 @@ def _opened(path: Path) -> Any:
 
 
 def _charset(path: Path, sample: bytes, layout: Layout) -> str:
+    # Nearly every file is UTF-8, and needs no detector, which is slow to start.
+    if b"\0" not in sample and sample.decode("utf-8", "ignore").encode() == sample:
+        return "utf-8"
+
+    import chardet
+
     if layout.stray_bytes or sample.isascii():
         others: tuple[str, ...] = ("utf-8",)
     elif layout.found_charset:
@@ -168,8 +172,21 @@ def _delimiter(text: Text, known_names: Sequence[str]) -> str:
 
     if known_names and names_found(best := max(DELIMITERS, key=names_found)):
         return best
+    if _is_plainly_comma_separated(lines):
+        return ","
+
+    import clevercsv
+
     dialect = clevercsv.Detector().detect("\n".join(lines)[:_SAMPLE_BYTES], list(DELIMITERS))
     return dialect.delimiter if dialect and dialect.delimiter else "\t"
+
+
+def _is_plainly_comma_separated(lines: list[str]) -> bool:
+    """Whether commas cut every line into as many cells, and no other delimiter could."""
+    if not lines or re.search(r"[\t;|]", "".join(lines)):
+        return False
+    widths = {len(cells) for cells in _reader(lines, ",", strict=False)}
+    return len(widths) == 1 and min(widths) > 1 and not all(" " in line for line in lines)
 
 
 def _reader(lines: Iterator[str] | list[str], delimiter: str, *, strict: bool) -> Any:
