@@ -21,7 +21,7 @@ from nonvacuous import deterministic
 from nonvacuous.bounds.relaxations import catoni_at
 from nonvacuous.models.images import Distortion
 from nonvacuous.progress import Progress
-from nonvacuous.proof.stochastic import Stochastic
+from nonvacuous.proof.certify import Stochastic
 from nonvacuous.recipes import Pipeline, finish
 
 DELTA = 0.035

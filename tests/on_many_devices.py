@@ -1,5 +1,6 @@
 """Run by test_devices.py in one process with four virtual devices, or two with two. It prints what it saw."""
 
+import dataclasses
 import json
 import sys
 
@@ -53,4 +54,4 @@ except nv.InputError as error:
     refusal = str(error)
 
 seen = {"history": history, "resumed_at": updates[0].done, "counts": counts, "refusal": refusal}
-print(json.dumps(seen | {"certificate": vars(certificate)}))
+print(json.dumps(seen | {"certificate": dataclasses.asdict(certificate)}))

@@ -95,6 +95,7 @@ def certify(
     from nonvacuous.runs.files import CERTIFICATE
     from nonvacuous.runs.schema import Layout
     from nonvacuous.tables.reading import Reading
+    from nonvacuous.wording.summary import class_errors
 
     if plot:
         if holdout:
@@ -139,7 +140,7 @@ def certify(
         say(with_labels("\n".join(["", *lines]), run.encoding))
     elif risk == "error" and sizes and min(sizes) < _RARE * sum(sizes) / len(sizes):
         advice = "To certify a rare class's error, give --risk class-error=VALUE."
-        say(with_labels("\n".join(["", *certificate.class_errors(), advice]), run.encoding))
+        say(with_labels("\n".join(["", *class_errors(certificate), advice]), run.encoding))
     if plot:
         say(f"\nIts training is drawn in {save_training_figure(run, title, out)}")
     say("")

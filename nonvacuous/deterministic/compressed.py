@@ -13,14 +13,16 @@ from numpy.typing import NDArray
 from nonvacuous.bounds.inequality import CHERNOFF, OnHost
 from nonvacuous.bounds.relaxations import INEQUALITIES
 from nonvacuous.bounds.rounding import UP
+from nonvacuous.checks.rechecks import Check, agreement
 from nonvacuous.core.errors import InputError, check_choice
 from nonvacuous.core.trees import Params
 from nonvacuous.deterministic import coding
 from nonvacuous.deterministic.coding import Code, Quantised
 from nonvacuous.inputs.adapters import changed_frozen, leaves_like
-from nonvacuous.proof.figures import Figures, Whole, nats_in_words
-from nonvacuous.proof.kind import Check, Details, Evaluation, Kind, Measurement, Networks, agreement
+from nonvacuous.proof.certificate import Figures, Whole
+from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks
 from nonvacuous.proof.prior import Prior
+from nonvacuous.wording.summary import nats_in_words
 
 _SEARCH_ROWS = 12_000
 # Undoing a smaller factor than this would only magnify rounding.

@@ -13,25 +13,18 @@ from scipy.special import ndtri
 
 from nonvacuous.bounds.inequality import KL, Inequality
 from nonvacuous.bounds.rounding import BOUND_DECIMALS
+from nonvacuous.checks.rechecks import Check, agreement, counted_again
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import hashed_words, seed_bytes
 from nonvacuous.core.trees import Params, squared_distance
 from nonvacuous.progress import Update
 from nonvacuous.proof.blocks import Block
+from nonvacuous.proof.certificate import Figures, Signed, Total, Whole
 from nonvacuous.proof.counts import pooled
-from nonvacuous.proof.figures import Figures, GridIndex, Signed, Total, Whole, nats_in_words
-from nonvacuous.proof.kind import (
-    Check,
-    Details,
-    Evaluation,
-    Kind,
-    Measurement,
-    Networks,
-    agreement,
-    counted_again,
-)
+from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks
 from nonvacuous.proof.posterior import Posterior
-from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.prior import GridIndex, Prior
+from nonvacuous.wording.summary import nats_in_words
 
 DEFAULT_DRAWS, MAX_DRAWS = 10, 1000
 # Another machine may round the same draw differently, by this part of a leaf's length.

@@ -33,7 +33,7 @@ from nonvacuous.inputs.frames import column_names, data_in_order, in_order
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.models.registry import rebuild
 from nonvacuous.progress import Progress, silent
-from nonvacuous.proof.certificate import Certificate, inherited
+from nonvacuous.proof.certificate import Certificate
 from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.kind import Networks
 from nonvacuous.proof.network import trace, trace_on
@@ -43,6 +43,7 @@ from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.runs.folder import Run, changed_arrays
+from nonvacuous.wording.assumptions import inherited
 
 
 def single_draw(

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from nonvacuous.bounds.inequality import BINOMIAL, CHERNOFF, Inequality
+from nonvacuous.checks.rechecks import Check, agreement
 from nonvacuous.inputs.groups import Unit
-from nonvacuous.proof.figures import Figures, holdout_inequality
-from nonvacuous.proof.kind import Check, Evaluation, Kind, Measurement, Networks, agreement
+from nonvacuous.proof.certificate import Figures, holdout_inequality
+from nonvacuous.proof.kind import Evaluation, Kind, Measurement, Networks
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.risk import Risk
 

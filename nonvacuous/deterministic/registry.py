@@ -7,8 +7,8 @@ from nonvacuous.deterministic.drawn import SingleDraw, Vote
 from nonvacuous.deterministic.held_out import Holdout
 from nonvacuous.deterministic.spectral_margin import Margin
 from nonvacuous.deterministic.surrogate import Disagreement
+from nonvacuous.proof.certify import Stochastic
 from nonvacuous.proof.kind import Kind
-from nonvacuous.proof.stochastic import Stochastic
 
 _BUILT_IN: tuple[Kind, ...] = (
     Stochastic(),

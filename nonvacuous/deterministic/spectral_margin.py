@@ -12,25 +12,18 @@ from numpy.typing import NDArray
 
 from nonvacuous.bounds import margins
 from nonvacuous.bounds.inequality import OnHost
+from nonvacuous.checks.rechecks import Check, agreement, counted_again
 from nonvacuous.core.errors import InputError, abridged
 from nonvacuous.core.programs import equations
 from nonvacuous.core.trees import Params, paths
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.inputs.features import example_of
+from nonvacuous.proof.certificate import LARGEST, Figures
 from nonvacuous.proof.counts import Count, Sums
-from nonvacuous.proof.figures import LARGEST, Figures, nats_in_words
-from nonvacuous.proof.kind import (
-    Check,
-    Details,
-    Evaluation,
-    Kind,
-    Measurement,
-    Networks,
-    agreement,
-    counted_again,
-)
+from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks
 from nonvacuous.proof.network import RESHAPES, Network, batch_logits
 from nonvacuous.proof.prior import Prior
+from nonvacuous.wording.summary import nats_in_words
 
 _BLOCK = 2048
 # An NNX module makes a key even if it never uses one.

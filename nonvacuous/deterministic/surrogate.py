@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from nonvacuous.bounds.inequality import BINOMIAL, Inequality, Setting
 from nonvacuous.bounds.rounding import BOUND_DECIMALS, UP
+from nonvacuous.checks.figures import validated
+from nonvacuous.checks.rechecks import Check, agreement, tolerance
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.hashing import versions
@@ -22,23 +24,15 @@ from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import NO_CLASS, Examples
 from nonvacuous.inputs.features import Features, checked_inputs, describe_example, example_of, in_words
 from nonvacuous.inputs.frames import in_order
+from nonvacuous.proof.certificate import Figures
 from nonvacuous.proof.counts import Count, Sample
-from nonvacuous.proof.figures import Figures, figure, validated
-from nonvacuous.proof.kind import (
-    Check,
-    Evaluation,
-    Kind,
-    Measurement,
-    Networks,
-    Subject,
-    agreement,
-    tolerance,
-)
+from nonvacuous.proof.kind import Evaluation, Kind, Measurement, Networks, Subject
 from nonvacuous.proof.network import batch_logits, trace_checked
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.proof.trials import chunks, count_errors, even_share, plain_count, rows_at_once
 from nonvacuous.risks.zero_one import ERROR, mistakes
+from nonvacuous.wording.summary import figure
 
 OVERLAP = (
     "{:,} of the {:,} unlabelled inputs occur among the surrogate's examples, far more than chance "

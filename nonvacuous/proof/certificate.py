@@ -1,64 +1,199 @@
-"""The certificate: a guarantee, every figure that it rests on, and what it assumes."""
+"""The record: every figure that a bound rests on, and the bound that those figures give.
 
-import math
-from collections.abc import Mapping, Sequence
+A certificate's bound is a function of its other fields, `Certificate.implied_bound`. `certify` fills in the
+fields and calls that function. `verify` calls the same function on the fields that were stored.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict
 
-import numpy as np
+from msgspec import Meta
 
-from nonvacuous.bounds.inequality import KL, MIN_EXAMPLES, Constants, Inequality, Setting
-from nonvacuous.bounds.rounding import BOUND_DECIMALS, UP, confidence_percent, rounded_up
+from nonvacuous.bounds.inequality import (
+    BINOMIAL,
+    CHERNOFF,
+    MIN_EXAMPLES,
+    NAME,
+    Constants,
+    Inequality,
+    Setting,
+)
+from nonvacuous.bounds.rounding import mean_bound
+from nonvacuous.checks.figures import check_possible, validated
 from nonvacuous.checks.overlap import RowHashes
-from nonvacuous.core.errors import InputError, abridged, check_choice, check_count, printable
-from nonvacuous.core.trees import branches
-from nonvacuous.families.search_space import MAX_CANDIDATES
-from nonvacuous.inputs.adapters import Origin
+from nonvacuous.inputs.frames import ColumnNames
 from nonvacuous.inputs.groups import Unit
-from nonvacuous.proof.figures import Figures, GridIndex, bars, validated
+from nonvacuous.proof.counts import ClassCount, Count
 from nonvacuous.proof.kind import Kind
-from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.prior import GridIndex, Prior
+from nonvacuous.risks.registry import stored_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
+from nonvacuous.wording.assumptions import assumptions_of
+from nonvacuous.wording.explanation import explained
+from nonvacuous.wording.summary import VOID, guarantee_of, printed
 
-_INDEPENDENT: dict[Unit, str] = {
-    "example": "The examples are independent draws from the distribution that the network will meet.",
-    "group": "The groups are independent draws from the distribution that the network will meet. The rows of "
-    "one group need not be independent.",
-}
-_FIXED = (
-    "The model, the preparation of its features, the prior's seed and delta were fixed without seeing these "
-    "examples, apart from the choices that were charged."
-)
-_RISK_FIXED = (
-    "The risk, with any class, cap or costs, and the way of grouping rows were fixed beforehand too."
-)
-DECLARED_INDEPENDENT = (
-    "The author declared that the {}s are independent. That is the author's word, and overrules the checks."
-)
-VOID = "This run gives no guarantee: its own record says that its rows are not independent draws."
-_BETA_FIXED = "Catoni's beta was fixed without seeing these examples."
-_OWN_RISK = (
-    "The risk {!r} is its author's own function of the outputs and the label, both in 32 bits. It "
-    "does not depend on these examples."
-)
-CLOSED_OVER = (
-    "The model holds arrays besides its parameters. They are outside KL, and do not depend on these examples."
-)
-_BY_ORIGIN: dict[Origin, tuple[str, ...]] = {
-    "module": (),
-    "zero": ("No example that the network will meet is longer than the radius, which was known beforehand.",),
-    "function": ("The initialiser that gave the prior's mean does not depend on these examples.",),
-    "declared": (
-        "The weights that the prior was given do not depend on these examples, as its author declared.",
-    ),
-}
-OWN_PART = "The {} {!r} is its author's own, and is valid. This library has not proved it."
-_MAX_CLASSES = 20
+# Above all that float32 weights can give, but low enough that no arithmetic on a figure overflows.
+LARGEST = 1e300
+
+Whole = Annotated[int, Meta(ge=0, le=2**53)]
+Positive = Annotated[int, Meta(ge=1, le=2**53)]
+Signed = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
+_Amount = Annotated[float, Meta(ge=0, le=1e100)]
+Total = Whole | _Amount
+"""A sum of losses."""
+
+
+class _Array(TypedDict):
+    shape: Annotated[list[Positive], Meta(max_length=32)]
+    dtype: str
+
+
+class _Example(TypedDict, total=False):
+    shape: Annotated[list[Positive], Meta(max_length=32)]
+    dtype: str
+    leaves: dict[str, _Array]
+
+
+class ClassFigures(TypedDict):
+    label: Whole
+    n: Whole
+    errors: Total
+    trials: Whole
+    holdout_errors: Total | None
+
+
+class _Member(TypedDict):
+    of: str
+    index: Annotated[int, Meta(ge=0)]
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A certificate's fields, which `Certificate` describes. `msgspec.convert` holds them to these types."""
+
+    kind: Annotated[str, Meta(pattern=NAME)]
+    inequality: Annotated[str, Meta(pattern=NAME)]
+    bound: Annotated[float, Meta(gt=0, le=LARGEST)]
+    delta: float
+    delta_monte_carlo: float
+    n: Positive
+    empirical_error: _Amount
+    errors: Total
+    trials: Positive
+    kl: Signed
+    selection_cost: _Amount
+    candidates: int
+    assumptions: tuple[str, ...] = field(repr=False)
+    constants: Constants
+    sampler: str
+    hashes: Mapping[str, str] = field(repr=False)
+    model: Mapping[str, Any] | None = field(repr=False)
+    example: _Example = field(repr=False)
+    environment: Mapping[str, str] = field(repr=False)
+    kl_by_layer: Mapping[str, _Amount] = field(default_factory=dict, repr=False)
+    guessing_errors: Total | None = field(default=None, repr=False)
+    holdout_errors: Total | None = field(default=None, repr=False)
+    details: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    risk: Mapping[str, Any] = field(default_factory=ERROR.describe)
+    unit: Unit = "example"
+    warnings: tuple[str, ...] = field(default=(), repr=False)
+    classes: list[ClassFigures] = field(default_factory=list, repr=False)
+    capped: Annotated[float, Meta(ge=0, le=1)] | None = field(default=None, repr=False)
+    beta: Annotated[float, Meta(ge=1e-15, le=1e15)] | None = field(default=None, repr=False)
+    program: str | None = field(default=None, repr=False, compare=False)
+    member: _Member | None = field(default=None, repr=False)
+    surrogate: Mapping[str, Any] | None = field(default=None, repr=False)
+    unlabelled: Positive | None = field(default=None, repr=False)
+    disagreements: Whole | None = field(default=None, repr=False)
+    independent: bool = field(default=False, repr=False)
+    void: bool = field(default=False, repr=False)
+    columns: ColumnNames = field(default=(), repr=False)
+    sketch: tuple[float, ...] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def bounded(self) -> Risk:
+        """The risk that `risk` describes."""
+        return stored_risk(self.risk)
+
+    @property
+    def maximum(self) -> float:
+        """The largest loss."""
+        return float(self.risk["maximum"])
+
+    @property
+    def count(self) -> Count:
+        classes = [
+            ClassCount(each["label"], each["n"], each["errors"], each["trials"]) for each in self.classes
+        ]
+        return Count(self.errors, self.trials, tuple(classes), self.capped)
+
+    @property
+    def setting(self) -> Setting:
+        """What the inequality is applied with: n, and the part of δ that Monte Carlo left."""
+        return Setting(self.n, self.delta - self.delta_monte_carlo, self.constants)
+
+    @property
+    def strata(self) -> list["Figures"]:
+        """The figures of each part of the sample that is bounded apart.
+
+        A balanced error over k classes has k parts, at δ/k each. Every other risk has one.
+        """
+        if not self.bounded.by_class:
+            return [self]
+        # A class's figures are no certificate, and so must not be checked as one.
+        whole = Figures(**{each.name: getattr(self, each.name) for each in dataclasses.fields(Figures)})
+        return [
+            dataclasses.replace(
+                whole,
+                delta=self.delta / len(self.classes),
+                delta_monte_carlo=self.delta_monte_carlo / len(self.classes),
+                n=each["n"],
+                errors=each["errors"],
+                trials=each["trials"],
+                holdout_errors=each["holdout_errors"],
+            )
+            for each in self.classes
+        ]
+
+    def mean_over_strata(self, bound: Callable[["Figures"], float]) -> float:
+        """Turn a bound on each stratum's loss in [0, 1] into one on the risk, in its units and rounded up."""
+        bounds = [bound(stratum) if stratum.n >= MIN_EXAMPLES else 1 for stratum in self.strata]
+        return mean_bound(bounds, self.maximum)
+
+    @property
+    def guessing_error(self) -> float | None:
+        """What the best constant answer scores on the n examples: for the error, their commonest class."""
+        return None if self.guessing_errors is None else self.guessing_errors / self.n
+
+    @property
+    def holdout_bound(self) -> float | None:
+        """For comparison, the holdout bound on a learnt prior's own network.
+
+        It is the exact binomial limit for mistakes on independent rows, and otherwise kl⁻¹(L̂, ln(1/δ)/n).
+        Decide beforehand whether to report it or `bound`. To report the lower one, halve `delta`.
+        """
+        if self.holdout_errors is None:
+            return None
+        inequality = holdout_inequality(self.bounded, self.unit)
+
+        def bound(stratum: Figures) -> float:
+            error = (stratum.holdout_errors or 0) / stratum.n / self.maximum
+            return inequality.bound(error, 0, Setting(stratum.n, stratum.delta / self.candidates))
+
+        return self.mean_over_strata(bound)
+
+
+def holdout_inequality(risk: Risk, unit: Unit) -> Inequality:
+    """The tightest bound on one fixed network. The binomial law needs each unit to lose 0 or 1."""
+    return BINOMIAL if risk.zero_one and unit == "example" else CHERNOFF
 
 
 class Parts(NamedTuple):
-    """What gives a certificate's figures their meaning. The fourth part, the family, is the prior's."""
+    """What gives a certificate's figures their meaning. The family of distributions is the prior's."""
 
     kind: Kind
     inequality: Inequality
@@ -70,48 +205,8 @@ class Parts(NamedTuple):
         return float(self.kind.selection_cost(prior, grid_index, details) + self.inequality.cost)
 
     def assumptions(self, prior: Prior, holds_arrays: bool, independent: bool = False) -> tuple[str, ...]:
-        """What the guarantee depends on.
-
-        Args:
-            prior: What the predictor is measured from.
-            holds_arrays: Whether the model closes over arrays.
-            independent: Whether the user declared the examples independent.
-        """
-        declared = [DECLARED_INDEPENDENT.format(self.unit)] if independent else []
-        if not self.kind.labelled:
-            return (*self.kind.assumptions, *declared, *[CLOSED_OVER] * holds_arrays)
-        sentences = [
-            _INDEPENDENT[self.unit],
-            *declared,
-            _FIXED,
-            *[_RISK_FIXED] * (self.risk != ERROR or self.unit == "group"),
-        ]
-        sentences += [*_BY_ORIGIN[prior.origin], *[CLOSED_OVER] * holds_arrays]
-        sentences += [*self.kind.assumptions, *prior.family.assumptions]
-        sentences += [prior.pretrained.assumption] if prior.pretrained else []
-        sentences += [_BETA_FIXED] * (self.inequality.fixed_beta is not None)
-        if prior.split is not None:
-            size, parts = prior.split.size, prior.split.parts
-            sentences.append(
-                f"The prior learnt only from the {size:,} other {parts} that a random split set aside."
-            )
-        if prior.frozen:
-            names = abridged(branches(prior.mean, prior.frozen), 4)
-            sentences.append(
-                f"The frozen arrays ({names}) are outside KL, and do not depend on these examples."
-            )
-        if not type(self.kind).__module__.startswith("nonvacuous."):
-            sentences.append(OWN_PART.format("kind", self.kind.name))
-        if self.inequality.name not in self.kind.inequalities:
-            sentences.append(OWN_PART.format("inequality", self.inequality.name))
-        return (*sentences, *[_OWN_RISK.format(self.risk.name)] * self.risk.own)
-
-
-class _Text(str):
-    """Shows as it prints, at a prompt and in a notebook too."""
-
-    def __repr__(self) -> str:
-        return str(self)
+        """What the guarantee depends on."""
+        return assumptions_of(self, prior, holds_arrays, independent)
 
 
 @dataclass(frozen=True)
@@ -167,97 +262,39 @@ class Certificate(Figures):
             or pickled, so a loaded certificate has None.
     """
 
-    # The parts survive `replace`, but stay out of `asdict` and `vars`, whose results must fit in JSON.
+    # As an `InitVar`, a value survives `replace` but stays out of `asdict`, whose result must fit in JSON.
     if TYPE_CHECKING:
         parts: Parts = field(kw_only=True)
         row_hashes: RowHashes | None = field(default=None, kw_only=True)
     else:
-        __slots__ = ("_parts", "_row_hashes")
-        parts: InitVar[Parts] = property(lambda self: self._parts)
-        row_hashes: InitVar[RowHashes | None] = property(lambda self: self._row_hashes)
+        parts: InitVar[Parts] = None
+        row_hashes: InitVar[RowHashes | None] = None
 
-    def __post_init__(self, *given: Any) -> None:
-        parts, hashes = given
-        object.__setattr__(self, "_parts", parts)
-        object.__setattr__(self, "_row_hashes", hashes if isinstance(hashes, np.ndarray) else None)
-        kind, inequality, risk, unit = self.parts
+    def __post_init__(self, *unstored: Any) -> None:
+        parts, row_hashes = unstored
+        object.__setattr__(self, "parts", parts)
+        object.__setattr__(self, "row_hashes", row_hashes)
         validated(vars(self), Figures, "figures")
-        validated(self.details, kind.details, "details")
-        check_choice("kind", self.kind, [kind.name])
-        check_choice("inequality", self.inequality, [inequality.name])
-        check_choice("unit", self.unit, [unit])
-        if self.beta != inequality.fixed_beta:
-            raise InputError(f"A certificate's beta must be its inequality's, not {self.beta}.")
-        check_count("candidates", self.candidates, maximum=MAX_CANDIDATES)
-        for array in self.example.get("leaves", {"": self.example}).values():
-            check_choice("example dtype", array["dtype"], [*np.sctypeDict, "bfloat16"])
-        if self.risk != risk.describe() or self.example.keys() not in ({"shape", "dtype"}, {"leaves"}):
-            raise InputError("A certificate's risk or example is not described as it must be.")
-        if self.bound < risk.maximum * 10**-BOUND_DECIMALS / UP:
-            raise InputError(f"No certificate has the bound {self.bound}.")
-        # One class may have too few examples, and is then bounded by the maximum.
-        Setting(self.n if risk.trained == risk else MIN_EXAMPLES, self.delta, self.constants).check()
-        check_constants(self.constants, inequality)
-        if {each is None for each in (self.surrogate, self.unlabelled, self.disagreements)} != {
-            kind.labelled
-        }:
-            raise InputError(
-                "A surrogate, unlabelled inputs and disagreements belong to one kind, and together."
-            )
-        self._check_counts()
-        if cast(Any, kind).check_figures(self) is not None:
-            raise InputError(f"The check_figures of {kind.name!r} must raise an error, not return or yield.")
-        arrays = ["posterior"] * kind.has_posterior + ["network"] * (kind.stored_as != "posterior")
-        if self.hashes.keys() != {"data", "prior", *arrays}:
-            raise InputError("A certificate needs the hashes of its data and of its arrays, and no others.")
+        check_possible(self)
 
-    def _check_counts(self) -> None:
-        risk, labels = self.parts.risk, [each["label"] for each in self.classes]
-        totals = [(name, getattr(self, name), self.n) for name in ("guessing_errors", "holdout_errors")]
-        for name, total, count in [("errors", self.errors, self.trials), *totals]:
-            if risk.zero_one and not risk.by_class and self.unit == "example":
-                check_count(name, cast(int, total or 0), 0, count)
-            elif (total or 0) > count * risk.maximum * UP:
-                raise InputError(f"{name} must be at most {count * risk.maximum:,}, not {total:,}.")
-        possible = all(
-            each["errors"] <= each["trials"] and (each["holdout_errors"] or 0) <= each["n"] <= each["trials"]
-            for each in self.classes
-        )
-        if not possible or labels != (
-            list(range(max(2, len(labels)))) if risk.by_class else sorted({*labels})
-        ):
-            raise InputError("A certificate's classes must be listed in order, each with possible counts.")
+    def __getstate__(self) -> dict[str, Any]:
+        # Whoever has the rows' hashes can test whether a given person is among the examples.
+        return vars(self) | {"row_hashes": None}
 
-    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return vars(self), {"_parts": self.parts, "_row_hashes": None}
-
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        for name, value in (state[0] | state[1]).items():
-            object.__setattr__(self, name, value)
+    def implied_bound(self) -> float:
+        """The bound that the other figures give."""
+        kind, inequality, _, _ = self.parts
+        return self.mean_over_strata(lambda stratum: kind.bound(stratum, inequality))
 
     @property
     def empirical_error_bound(self) -> float:
         """An upper bound on the error on the n examples: by Monte Carlo, unless that error is exact."""
         return self.parts.kind.loss_bound(self)
 
-    def implied_bound(self) -> float:
-        """The bound that the other figures give. `certify` and `verify` both use it."""
-        return self.mean_over_strata(lambda each: self.parts.kind.bound(each, self.parts.inequality))
-
     @property
     def guarantee(self) -> str:
         """The guarantee in one sentence."""
-        if self.void:
-            return VOID
-        kind, _, risk, unit = self.parts
-        vacuous = ", which says nothing" * (rounded_up(self.bound / risk.maximum, 4) >= 1)
-        if self.bound > risk.maximum:
-            vacuous += f": the bound is {rounded_up(self.bound, 4):,}"
-        phrase = risk.phrase(risk.shown(min(self.bound, risk.maximum), upper=True), unit)
-        return (
-            f"With probability at least {confidence_percent(self.delta)}%, {kind.predictor} "
-            f"{phrase} from the same distribution{vacuous}."
-        )
+        return guarantee_of(self)
 
     def explain(self) -> str:
         """Say what the bound is made of, how it compares with guessing, and what to try next.
@@ -265,94 +302,22 @@ class Certificate(Figures):
         Returns:
             Lines of text.
 
-        >>> print(certificate.explain().splitlines()[0])
+        >>> import jax, numpy as np, nonvacuous as nv
+        >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+        >>> data, model, key = (x, x[:, 0] > x[:, 1]), nv.MLP(hidden=(8,)), jax.random.key(0)
+        >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+        >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300)
+        >>> print(nv.certify(model, prior, posterior, data, key=key).explain().splitlines()[0])
         The bound is the sum of:
         """
-        if self.void:
-            return _Text(self)
-        kind, inequality, risk, unit = self.parts
-        decimals = max(0, 4 - math.floor(math.log10(risk.maximum)))
-        lines = ["The bound is the sum of:", *bars(kind.terms(self), f"{{:,.{decimals}f}}")]
-        lines += self.class_errors()
-        if (guess := self.guessing_error) is not None:
-            useless = " The bound is no better than always guessing." * (
-                self.bound >= guess and risk.trained == risk
-            )
-            lines.append(risk.guessing(guess, unit) + useless)
-        return _Text("\n".join([*lines, *kind.advice(self, inequality), *cautions(self.warnings)]))
+        return explained(self)
 
-    def class_errors(self) -> list[str]:
-        """Lines that give each class's measured error."""
-        return ["Each class's measured error, which is not certified:", *_rows(self._class_rows())] * bool(
-            self.classes
-        )
-
-    def _class_rows(self) -> dict[str, str]:
-        """The classes' measured errors. Of many, the worst."""
-        measured = [each for each in self.count.classes if each.trials]
-        shown = sorted(sorted(measured, key=lambda each: -each.errors / each.trials)[:_MAX_CLASSES])
-        rows = {
-            f"Class {label}": f"{errors / trials:.2%} on {n:,} {self.unit}{'s' * (n > 1)}"
-            for label, n, errors, trials in shown
-        }
-        return rows | (
-            {"Other classes": f"{rest:,}, none worse"} if (rest := len(measured) - len(shown)) else {}
-        )
+    def __str__(self) -> str:
+        return printed(self)
 
     def __repr__(self) -> str:
         return f"<Certificate: {VOID}>" if self.void else super().__repr__()
 
-    def __str__(self) -> str:
-        if self.void:
-            return "\n".join([VOID, *cautions(self.warnings)])
-        kind, inequality, risk, unit = self.parts
-        rows = {f"{unit.title()}s": f"{self.n:,}", **kind.summary(self)}
-        if inequality.name != KL.name:
-            rows["Inequality"] = inequality.name + (f", at beta = {self.beta:g}" if self.beta else "")
-        if self.member is not None:
-            index, space = self.member["index"], self.member["of"]
-            rows["Candidate"] = f"index {index:,} in {space!r}, which is charged as {self.candidates:,}"
-        if risk.trained.by_class:
-            rows |= {name: f"measured error {text}" for name, text in self._class_rows().items()}
-        if few := [each for each in self.strata if each.n < MIN_EXAMPLES]:
-            which = f"{len(few)} of the classes" if risk.by_class else "the class"
-            rows["Too few"] = f"with under {MIN_EXAMPLES} {unit}s, the bound on {which} is 100%"
-        if self.capped is not None:
-            about = f", or about {self.capped * self.n:,.0f} examples," * (unit == "example")
-            rows["At the cap"] = f"{self.capped:.2%} of the rows{about} lose the most"
-        if risk != ERROR and (guess := self.guessing_error) is not None:
-            rows["Guessing"] = risk.guessing(guess, unit)
-        if (holdout := self.holdout_bound) is not None and kind.stored_as != "prior":
-            rows["For comparison"] = (
-                f"the prior's own network has the holdout bound {risk.shown(holdout, upper=True)}; "
-                "each bound holds alone, not the lower of the two"
-            )
-        return "\n".join([self.guarantee, *cautions(self.warnings), *_rows(rows), listed(self.assumptions)])
-
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """What a notebook shows."""
         printer.text(str(self))
-
-
-def _rows(rows: Mapping[str, str]) -> list[str]:
-    return [f"  {name:<15} {value}" for name, value in rows.items()]
-
-
-def cautions(warnings: Sequence[str]) -> list[str]:
-    return [f"Warning: {printable(each)}" for each in warnings]
-
-
-def inherited(sentences: Sequence[str]) -> tuple[str, ...]:
-    """A surrogate's assumptions or warnings, as those of the certificate that builds on it."""
-    return tuple(f"For the surrogate: {each}" for each in sentences)
-
-
-def listed(assumptions: Sequence[str]) -> str:
-    return "\n".join(["It assumes:", *(f"  - {printable(each)}" for each in assumptions)])
-
-
-def check_constants(constants: Constants, inequality: Inequality) -> None:
-    if constants not in inequality.constants:
-        raise InputError(
-            f"The constants {constants!r} belong to the inequality 'kl', not to {inequality.name!r}."
-        )

@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.core.hashing import sketch
 from nonvacuous.inputs.examples import Examples, Rows
 from nonvacuous.inputs.groups import Groups, among, shares, unit_count
 from nonvacuous.risks.risk import Risk, Targets
@@ -62,17 +60,6 @@ class Sample(NamedTuple):
     rows: Rows
     risk: Risk
     groups: Groups = None
-
-    def sketch(self) -> tuple[float, ...] | None:
-        """A fingerprint that rounding hardly changes, if the features are one array of floats."""
-        x, y = self.examples
-        if not (isinstance(x, np.ndarray | jax.Array) and x.dtype.kind == "f"):
-            return None
-        # One number for each row keeps this quick on a large array.
-        rows = np.asarray(x).reshape(len(x), -1)
-        direction = np.cos(np.arange(rows.shape[1]) ** 2).astype(np.float32)
-        groups = [] if self.groups is None else [self.groups]
-        return tuple(sketch([rows @ direction, y, *groups]))
 
     @property
     def targets(self) -> Targets:

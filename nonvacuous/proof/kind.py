@@ -1,32 +1,41 @@
-"""What a kind of certificate must provide to measure, bound and recheck its predictor."""
+"""What a kind of certificate must provide: which predictor it is about, and how that is measured and bounded.
+
+The default kind, the stochastic network, is in `certify.py`. `nonvacuous.kinds` has the public names.
+"""
+
+from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import msgspec
 import numpy as np
 
 from nonvacuous.bounds.inequality import Inequality, Setting
+from nonvacuous.checks.rechecks import Check, counted_again
 from nonvacuous.core.devices import DeviceList
-from nonvacuous.core.errors import InputError, printable
+from nonvacuous.core.errors import InputError
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.groups import Unit
-from nonvacuous.predictions import plain_predictions
 from nonvacuous.progress import Progress, silent
-from nonvacuous.proof.counts import Count, Sample, pooled
-from nonvacuous.proof.figures import Figures, figure
+from nonvacuous.proof.counts import Count, Sample
 from nonvacuous.proof.network import Network
 from nonvacuous.proof.posterior import Posterior
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.trials import plain_count
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
+from nonvacuous.wording.explanation import ordinary_terms
+from nonvacuous.wording.summary import ordinary_rows
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.certificate import Figures
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +60,15 @@ Subject = Posterior | Networks
 
 
 def posterior_of(subject: Subject) -> Posterior | None:
+    """The posterior that a subject is, or that its networks were drawn from."""
     return subject.posterior if isinstance(subject, Networks) else subject
 
 
 def hashes_of(subject: Subject) -> dict[str, str]:
     """The hashes of a subject's prior, and of any posterior and networks."""
     hashes = {"prior": subject.prior.fingerprint()}
-    if (posterior := posterior_of(subject)) is not None:
+    posterior = posterior_of(subject)
+    if posterior is not None:
         hashes["posterior"] = posterior.fingerprint()
     if isinstance(subject, Networks):
         # Another machine may decode a file to other last bits, so it is the file that counts.
@@ -73,7 +84,12 @@ class Evaluation(NamedTuple):
         network: The traced model.
         sample: The `examples`, their `groups`, the `risk`, and the `rows` that the prior never saw.
         setting: The number `n` of independent units that the risk is taken over, and the total `delta`.
-        prior, posterior, weights, key, devices, progress: As given to `certify_as`.
+        prior: What the predictor is measured from.
+        posterior: The posterior, if the kind has one.
+        weights: The trained parameters, if the kind takes them.
+        key: The user's key. Take a stream of your own from it.
+        devices: Those to share the examples among, or None for all.
+        progress: To be called as the work advances.
     """
 
     network: Network
@@ -93,9 +109,17 @@ class Evaluation(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
-    """What a kind measured: the `subject` to certify, its `count`, and fields of its `Certificate`.
+    """What a kind measured.
 
-    Those that have no attribute of their own here are in `figures`, by name.
+    Attributes:
+        subject: The predictor to certify.
+        count: Its losses on the bound's rows.
+        kl: Its complexity in nats: KL, a log density ratio or the length of a code.
+        details: The figures that only this kind has, as its `Details` list them.
+        delta_monte_carlo: The part of δ that Monte Carlo spends, if the losses were sampled.
+        sampler: How the weights were then drawn.
+        kl_by_layer: Where `kl` is spent.
+        figures: Any other fields of its `Certificate`, by name.
     """
 
     subject: Subject
@@ -106,25 +130,6 @@ class Measurement:
     sampler: str = "none"
     kl_by_layer: Mapping[str, float] = field(default_factory=dict)
     figures: Mapping[str, Any] = field(default_factory=dict)
-
-
-class Check(NamedTuple):
-    """One thing that was recomputed. `passed` is None where it could not be."""
-
-    name: str
-    passed: bool | None
-    detail: str
-
-    def __str__(self) -> str:
-        """Print it on one line, escaped, so that no text from a folder can pass for a verdict."""
-        mark = {True: "ok", False: "FAILED", None: "skipped"}[self.passed]
-        return f"{mark:<8}{self.name}: {printable(self.detail)}"
-
-
-def agreement(name: str, ours: float, stated: float, tolerance: float = 1e-12) -> Check:
-    """Compare a recomputed amount of nats with the stated one. Other machines' logarithms may differ."""
-    agree = math.isclose(ours, stated, rel_tol=tolerance, abs_tol=tolerance)
-    return Check(name, agree, f"{ours:.6f} nats" + ("" if agree else f", but it states {stated!r}"))
 
 
 class Details(msgspec.Struct, forbid_unknown_fields=True):
@@ -183,6 +188,8 @@ class Kind(ABC):
             )
         return self.inequalities
 
+    # The argument
+
     @abstractmethod
     def measure(self, on: Evaluation) -> Measurement:
         """Make the predictor, and count its errors."""
@@ -190,18 +197,6 @@ class Kind(ABC):
     @abstractmethod
     def selection_cost(self, prior: Prior, grid_index: Any, details: Mapping[str, Any]) -> float:
         """The nats to charge for all that was chosen. `grid_index` is the posterior's, if there is one."""
-
-    @abstractmethod
-    def check_kl(self, stated: Figures, subject: Any) -> Iterable[Check]:
-        """Recompute the stated `kl` from the stored subject alone."""
-
-    def check_figures(self, stated: Figures) -> None:
-        """Refuse figures that no certificate of this kind could have."""
-        if (stated.sampler, stated.delta_monte_carlo, stated.constants) != ("none", 0, "maurer"):
-            raise InputError("An ordinary network's certificate has no Monte Carlo step or other constants.")
-        one_pass = all(each.trials == each.n * self.members(stated) for each in stated.strata)
-        if not one_pass or (stated.kl < 0 and not self.has_posterior):
-            raise InputError(f"The trials, kl and details are not those of the kind {self.name}.")
 
     def members(self, stated: Figures) -> int:
         """How many networks the predictor has."""
@@ -213,16 +208,35 @@ class Kind(ABC):
 
     def loss_bound(self, stated: Figures) -> float:
         """The same in the risk's units. For a balanced error, it is the mean of the classes'."""
-        bounds = [self.error_bound(each) if each.trials else 1 for each in stated.strata]
+        bounds = [self.error_bound(stratum) if stratum.trials else 1 for stratum in stated.strata]
         return stated.maximum * math.fsum(bounds) / len(bounds)
 
     def bound(self, stated: Figures, inequality: Inequality) -> float:
         """The bound that one stratum's figures give on the risk divided by its maximum."""
-        return inequality.bound(self.error_bound(stated), stated.kl + stated.selection_cost, stated.setting)
+        nats = stated.kl + stated.selection_cost
+        return inequality.bound(self.error_bound(stated), nats, stated.setting)
+
+    # Checking a stored certificate
+
+    @abstractmethod
+    def check_kl(self, stated: Figures, subject: Any) -> Iterable[Check]:
+        """Recompute the stated `kl` from the stored subject alone."""
+
+    def check_figures(self, stated: Figures) -> None:
+        """Refuse figures that no certificate of this kind could have."""
+        if (stated.sampler, stated.delta_monte_carlo, stated.constants) != ("none", 0, "maurer"):
+            raise InputError("An ordinary network's certificate has no Monte Carlo step or other constants.")
+        one_pass = all(stratum.trials == stratum.n * self.members(stated) for stratum in stated.strata)
+        # Only a draw's log density ratio can be negative.
+        possible_kl = stated.kl >= 0 or self.has_posterior
+        if not (one_pass and possible_kl):
+            raise InputError(f"The trials, kl and details are not those of the kind {self.name}.")
 
     def check_error(self, stated: Figures, subject: Any, on: Evaluation) -> Check:
         """Measure the stored subject again, and compare with the stated errors."""
-        return counted_again(stated, list(map(on.measured, subject.networks)))
+        return counted_again(stated, [on.measured(params) for params in subject.networks])
+
+    # Using and describing the predictor
 
     def decode(self, stated: Figures, prior: Prior, code: bytes) -> Params:
         """The network that a stored file stands for. Only a kind that is `stored_as` a code has one."""
@@ -230,49 +244,18 @@ class Kind(ABC):
 
     def predict(self, model: Model, subject: Any, x: Any, key: Any, risk: Risk) -> Any:
         """Each example's answer from the one network, or its class by the hard vote of the networks."""
+        from nonvacuous.predictions import plain_predictions
+
         return plain_predictions(model, subject.prior, subject.networks, x, risk)
 
     def summary(self, stated: Figures) -> dict[str, str]:
         """The rows that a printed certificate has, below the number of examples."""
-        return {
-            f"{stated.bounded.noun} on them": figure(stated, stated.empirical_error),
-            "Delta": str(stated.delta),
-        }
+        return ordinary_rows(stated)
 
     def terms(self, stated: Figures) -> dict[str, float]:
         """The amounts that add up to the bound, by name."""
-        error = stated.empirical_error
-        return {
-            f"{stated.bounded.noun} on the {stated.unit}s": error,
-            "Complexity": max(stated.bound - error, 0),
-        }
+        return ordinary_terms(stated)
 
     def advice(self, stated: Figures, inequality: Inequality) -> list[str]:
         """Further lines for `explain`."""
         return []
-
-
-def counted_again(stated: Figures, counts: Sequence[Count], *expected: Sequence[float]) -> Check:
-    """Compare the networks' losses with the stated ones, and each network's with each `expected` list."""
-    total, allowed = pooled(counts), tolerance(stated, stated.n)
-    gaps = [np.abs(np.subtract([count.errors for count in counts], each)).max() for each in expected]
-    agree = max([abs(total.errors - stated.errors) / len(counts), *gaps]) <= allowed and all(
-        abs(ours.errors - theirs.errors) <= len(counts) * (stated.n // 10_000 + 1e-6 * ours.n)
-        for ours, theirs in zip(total.classes, stated.count.classes, strict=False)
-    )
-    agree &= abs((total.capped or 0) - (stated.capped or 0)) <= 1e-3 + 1 / stated.n
-    ours, theirs = (f"{each:,.10g}" for each in (total.errors, stated.errors))
-    noun = "errors" if stated.bounded.zero_one else "lost in all"
-    return Check(
-        "Error", bool(agree), f"{ours} {noun}, against {theirs} stated; each may differ by {allowed:.3g}"
-    )
-
-
-def tolerance(stated: Figures, n: int) -> float:
-    """By how much another machine's rounding may change the total loss on n units.
-
-    It may tip an example that lies on the boundary between two classes, and it moves any other loss a little.
-    """
-    risk = stated.bounded
-    whole = risk.zero_one and not risk.by_class and stated.unit == "example"
-    return risk.maximum * (n // 10_000 + n * (0 if whole else 1e-6 if risk.classifies else 1e-4))

@@ -27,6 +27,9 @@ from nonvacuous.proof.split import Split
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 
+GridIndex = int | list[int]
+"""The place of a variance on the grid; for a structured prior, one for each layer."""
+
 ONE_FAMILY = (
     "A prior may be structured, implicit or have dropout, but only one of them. "
     "One that was learnt for a regression has scales, as an implicit one does."

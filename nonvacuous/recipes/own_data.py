@@ -30,8 +30,8 @@ from nonvacuous.inputs.examples import Examples, Rows
 from nonvacuous.inputs.groups import Groups, among, unit_count
 from nonvacuous.models.networks import MLP
 from nonvacuous.progress import Progress, silent
+from nonvacuous.proof.certify import Stochastic
 from nonvacuous.proof.kind import Kind
-from nonvacuous.proof.stochastic import Stochastic
 from nonvacuous.recipes.pipeline import Pipeline, finish, stored_settings
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR

@@ -28,11 +28,11 @@ from nonvacuous.families.taper import Taper
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.models.networks import MLP
 from nonvacuous.progress import Progress, silent
+from nonvacuous.proof.certify import DEFAULT_TRIALS, Stochastic
 from nonvacuous.proof.counts import Sample
 from nonvacuous.proof.kind import Kind
 from nonvacuous.proof.network import trace_on
 from nonvacuous.proof.sampler import Sampler
-from nonvacuous.proof.stochastic import DEFAULT_TRIALS, Stochastic
 from nonvacuous.proof.trials import count_errors, error_rate
 from nonvacuous.recipes.columns import Column, column_named
 from nonvacuous.recipes.pipeline import Pipeline, finish, stored_settings

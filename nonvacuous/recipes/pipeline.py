@@ -22,11 +22,10 @@ from nonvacuous.inputs.features import input_options
 from nonvacuous.inputs.frames import column_names
 from nonvacuous.inputs.groups import checked_groups
 from nonvacuous.progress import Progress, silent
-from nonvacuous.proof.certify import certify_as
+from nonvacuous.proof.certify import Stochastic, certify_as
 from nonvacuous.proof.kind import Kind
 from nonvacuous.proof.network import trace_on
 from nonvacuous.proof.prior import Prior
-from nonvacuous.proof.stochastic import Stochastic
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.runs.files import (

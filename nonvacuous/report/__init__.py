@@ -9,7 +9,7 @@ import jinja2
 from nonvacuous.bounds.rounding import confidence_percent
 from nonvacuous.core.errors import DamagedRunError, printable
 from nonvacuous.core.files import Folder, reading
-from nonvacuous.proof.certificate import CLOSED_OVER, Certificate
+from nonvacuous.proof.certificate import Certificate
 from nonvacuous.report import wording
 from nonvacuous.report.breakdown import breakdown
 from nonvacuous.report.command import verify_command
@@ -17,6 +17,7 @@ from nonvacuous.report.data_file import DataFile, data_file_of
 from nonvacuous.runs.class_names import with_labels
 from nonvacuous.runs.folder import Outline, absent_files, read_outline, stored_encoding
 from nonvacuous.runs.verify import arithmetic_checks
+from nonvacuous.wording.assumptions import CLOSED_OVER
 
 
 def report_page(folder: Folder, **own: Any) -> str:

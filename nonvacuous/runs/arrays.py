@@ -12,6 +12,7 @@ import numpy as np
 from flax.core import FrozenDict
 from numpy.typing import NDArray
 
+from nonvacuous.checks.figures import validated
 from nonvacuous.core.devices import to_host
 from nonvacuous.core.errors import check_count
 from nonvacuous.core.trees import Params, paths
@@ -22,9 +23,9 @@ from nonvacuous.inputs.adapters import Origin
 from nonvacuous.inputs.equinox import is_equinox
 from nonvacuous.inputs.pretraining import Pretraining
 from nonvacuous.proof.blocks import Block, Slot
-from nonvacuous.proof.figures import GridIndex, Whole, validated
+from nonvacuous.proof.certificate import Whole
 from nonvacuous.proof.posterior import Posterior
-from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.prior import GridIndex, Prior
 from nonvacuous.proof.split import Split
 
 Arrays = dict[str, NDArray[Any]]

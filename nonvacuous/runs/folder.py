@@ -15,6 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from nonvacuous.bounds.inequality import Constants, Inequality, InequalityChoice, Setting, chosen_inequality
+from nonvacuous.checks.figures import validated
 from nonvacuous.core.errors import DamagedRunError, InputError, check_choice
 from nonvacuous.core.files import Folder, reading, write_whole
 from nonvacuous.core.hashing import checksum, fingerprint
@@ -22,11 +23,10 @@ from nonvacuous.core.trees import Params
 from nonvacuous.deterministic.registry import KINDS
 from nonvacuous.deterministic.surrogate import builds_on
 from nonvacuous.inputs.adapters import plain
-from nonvacuous.proof.certificate import OWN_PART, Certificate, Parts
-from nonvacuous.proof.figures import Figures, GridIndex, validated
+from nonvacuous.proof.certificate import Certificate, Figures, Parts
 from nonvacuous.proof.kind import Kind, Networks, Subject, hashes_of, posterior_of
 from nonvacuous.proof.posterior import Posterior
-from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.prior import GridIndex, Prior
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.runs import arrays
@@ -57,6 +57,7 @@ from nonvacuous.runs.files import (
 )
 from nonvacuous.runs.migrate import FORMAT, migrated_record
 from nonvacuous.runs.schema import Schema
+from nonvacuous.wording.assumptions import OWN_PART
 
 # Well below the depth at which printing or comparing a value would exhaust Python's stack.
 _DEEPEST = 200

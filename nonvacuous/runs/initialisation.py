@@ -12,13 +12,14 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from nonvacuous.checks.rechecks import Check
 from nonvacuous.core.errors import InputError, first_line
 from nonvacuous.core.hashing import versions
 from nonvacuous.core.trees import Params, paths, squared_distance
 from nonvacuous.inputs.adapters import Model, as_apply, initialised
 from nonvacuous.inputs.features import describe_example, example_of
 from nonvacuous.models.registry import initial_params
-from nonvacuous.proof.kind import Check, Networks, Subject, posterior_of
+from nonvacuous.proof.kind import Networks, Subject, posterior_of
 from nonvacuous.runs.folder import AbsentInequality, Run
 
 # The most that a difference may add to the bound: one unit in the last place that is printed.

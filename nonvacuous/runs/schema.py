@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from nonvacuous.proof.figures import LARGEST, Positive, Signed, Whole, validated
+from nonvacuous.checks.figures import validated
+from nonvacuous.proof.certificate import LARGEST, Positive, Signed, Whole
 
 Mark = Literal[".", ","]
 Matching = Literal["exact", "text", "value"]

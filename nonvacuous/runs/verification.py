@@ -12,6 +12,7 @@ import numpy as np
 
 from nonvacuous.bounds.inequality import InequalityChoice
 from nonvacuous.checks.overlap import overlap_beyond_chance, row_hashes
+from nonvacuous.checks.rechecks import Check
 from nonvacuous.core.errors import DamagedRunError, InputError
 from nonvacuous.core.files import Folder
 from nonvacuous.core.randomness import unpredictable_key
@@ -31,8 +32,8 @@ from nonvacuous.inputs.frames import data_in_order
 from nonvacuous.inputs.groups import Groups
 from nonvacuous.models.registry import rebuild
 from nonvacuous.progress import Progress, silent
-from nonvacuous.proof.certificate import Certificate, inherited
-from nonvacuous.proof.kind import Check, Kind
+from nonvacuous.proof.certificate import Certificate
+from nonvacuous.proof.kind import Kind
 from nonvacuous.risks.risk import Risk
 from nonvacuous.runs.files import SURROGATE
 from nonvacuous.runs.folder import (
@@ -45,6 +46,7 @@ from nonvacuous.runs.folder import (
     read_run,
 )
 from nonvacuous.runs.verify import INDEPENDENCE, OF_SURROGATE, Verification, verify_run
+from nonvacuous.wording.assumptions import inherited
 
 
 def verify(

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from nonvacuous.checks.independence import signs_of_dependence
+from nonvacuous.checks.rechecks import Check, agreement, sketch_of, tolerance
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.hashing import sketches_agree
 from nonvacuous.core.trees import Params
@@ -23,13 +24,12 @@ from nonvacuous.inputs.groups import Groups, checked_groups, unit_of
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.models.registry import rebuild
 from nonvacuous.progress import Progress
-from nonvacuous.proof.certificate import CLOSED_OVER, Certificate, cautions, listed
-from nonvacuous.proof.certify import comparisons
+from nonvacuous.proof.certificate import Certificate
+from nonvacuous.proof.certify import guessing_and_holdout
 from nonvacuous.proof.counts import Sample, balanced_rate
-from nonvacuous.proof.figures import GridIndex
-from nonvacuous.proof.kind import Check, Evaluation, Networks, Subject, agreement, posterior_of, tolerance
+from nonvacuous.proof.kind import Evaluation, Networks, Subject, posterior_of
 from nonvacuous.proof.network import Network, trace_checked
-from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.prior import GridIndex, Prior
 from nonvacuous.proof.split import Split
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.runs.backbone import WITHOUT_BACKBONE
@@ -43,6 +43,8 @@ from nonvacuous.runs.folder import (
     read_run,
 )
 from nonvacuous.runs.initialisation import check_initialisation
+from nonvacuous.wording.assumptions import CLOSED_OVER, listed
+from nonvacuous.wording.summary import cautions
 
 OF_SURROGATE = "Surrogate's "
 INDEPENDENCE = "Independence"
@@ -321,7 +323,7 @@ def _with_bound_rows(run: Run, sample: Sample, is_exact: bool) -> Sample | None:
 
 def _may_be_rounded(stated: Certificate, prior: Prior, sample: Sample) -> bool:
     """Whether these may be the certified features of a pretrained encoder, as another processor gives."""
-    if prior.pretrained is None or (sketch := sample.sketch()) is None:
+    if prior.pretrained is None or (sketch := sketch_of(sample.examples, sample.groups)) is None:
         return False
     return stated.sketch is None or sketches_agree(stated.sketch, sketch)
 
@@ -357,7 +359,7 @@ def _measured_again(
 
 def _comparisons(stated: Certificate, on: Evaluation) -> Iterator[Check]:
     """Recount the classes, and what guessing and a learnt prior's own network lose."""
-    risk, ours = stated.parts.risk, comparisons(on, stated.count)
+    risk, ours = stated.parts.risk, guessing_and_holdout(on, stated.count)
     sizes = on.sample.class_sizes(on.network.outputs).tolist() if risk.classifies else []
     classes = [(label, n) for label, n in enumerate(sizes) if n or risk.by_class]
     # A bound on the plain error does not need its classes, so they may be left out.
@@ -365,8 +367,10 @@ def _comparisons(stated: Certificate, on: Evaluation) -> Iterator[Check]:
         yield Check(
             "Classes", False, "the examples have other classes, or other numbers of them, than it states"
         )
-    pairs = [(name, ours[name], getattr(stated, name)) for name in ("guessing_errors", "holdout_errors")]
-    for each, theirs in zip(ours["classes"], stated.classes, strict=True):
+    pairs = [
+        (name, getattr(ours, name), getattr(stated, name)) for name in ("guessing_errors", "holdout_errors")
+    ]
+    for each, theirs in zip(ours.classes, stated.classes, strict=True):
         pairs.append(
             (f"holdout_errors of class {each['label']}", each["holdout_errors"], theirs["holdout_errors"])
         )

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtrc
 
+from nonvacuous.checks.figures import validated
 from nonvacuous.core.errors import InputError
-from nonvacuous.proof.figures import validated
 from nonvacuous.runs.schema import Categories, Field, Numbers, Scaled, Schema, Times
 from nonvacuous.tables import cells
 from nonvacuous.tables.doubts import sentinel_in

@@ -9,9 +9,9 @@ import pytest
 import nonvacuous as nv
 from nonvacuous import deterministic, variants
 from nonvacuous.deterministic.held_out import Holdout
-from nonvacuous.proof.certificate import DECLARED_INDEPENDENT
 from nonvacuous.recipes import Pipeline
 from nonvacuous.report import report_page
+from nonvacuous.wording.assumptions import DECLARED_INDEPENDENT
 from tests.support import SETTINGS, SMALL, blobs, forge
 
 KEY = jax.random.key(0)

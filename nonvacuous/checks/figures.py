@@ -1,0 +1,111 @@
+"""Refusing figures that no certificate could have. `Certificate` applies this once, when it is made."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
+
+import msgspec
+import numpy as np
+
+from nonvacuous.bounds.inequality import MIN_EXAMPLES, Constants, Inequality, Setting
+from nonvacuous.bounds.rounding import BOUND_DECIMALS, UP
+from nonvacuous.core.errors import InputError, check_choice, check_count
+from nonvacuous.families.search_space import MAX_CANDIDATES
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.certificate import Certificate
+
+
+def validated(values: object, schema: Any, name: str) -> Any:
+    """Convert JSON values to a typed object, or say which of them is impossible."""
+    try:
+        return msgspec.convert(values, schema)
+    except msgspec.ValidationError as error:
+        raise InputError(f"Impossible {name}: {error}.") from error
+
+
+def check_possible(stated: Certificate) -> None:
+    """Refuse a certificate whose fields, each of the right type, contradict one another or its parts."""
+    kind, inequality, risk, _ = stated.parts
+    validated(stated.details, kind.details, "details")
+    _check_parts(stated)
+    _check_example(stated)
+    check_count("candidates", stated.candidates, maximum=MAX_CANDIDATES)
+    if stated.bound < risk.maximum * 10**-BOUND_DECIMALS / UP:
+        raise InputError(f"No certificate has the bound {stated.bound}.")
+    # One class may have too few examples, and is then bounded by the maximum.
+    n = stated.n if risk.trained == risk else MIN_EXAMPLES
+    Setting(n, stated.delta, stated.constants).check()
+    check_constants(stated.constants, inequality)
+    of_disagreement = (stated.surrogate, stated.unlabelled, stated.disagreements)
+    if any((each is None) != kind.labelled for each in of_disagreement):
+        raise InputError("A surrogate, unlabelled inputs and disagreements belong to one kind, and together.")
+    _check_totals(stated)
+    _check_classes(stated)
+    # A user's check that yields or returns its verdict would otherwise be dropped.
+    if cast(Any, kind).check_figures(stated) is not None:
+        raise InputError(f"The check_figures of {kind.name!r} must raise an error, not return or yield.")
+    _check_hashes(stated)
+
+
+def check_constants(constants: Constants, inequality: Inequality) -> None:
+    """Refuse Dziugaite and Roy's constants for an inequality that does not have them."""
+    if constants not in inequality.constants:
+        raise InputError(
+            f"The constants {constants!r} belong to the inequality 'kl', not to {inequality.name!r}."
+        )
+
+
+def _check_parts(stated: Certificate) -> None:
+    kind, inequality, risk, unit = stated.parts
+    check_choice("kind", stated.kind, [kind.name])
+    check_choice("inequality", stated.inequality, [inequality.name])
+    check_choice("unit", stated.unit, [unit])
+    if stated.beta != inequality.fixed_beta:
+        raise InputError(f"A certificate's beta must be its inequality's, not {stated.beta}.")
+    if stated.risk != risk.describe():
+        raise InputError("A certificate's risk is not described as it must be.")
+
+
+def _check_example(stated: Certificate) -> None:
+    if stated.example.keys() not in ({"shape", "dtype"}, {"leaves"}):
+        raise InputError("A certificate's example is not described as it must be.")
+    for array in stated.example.get("leaves", {"": stated.example}).values():
+        check_choice("example dtype", array["dtype"], [*np.sctypeDict, "bfloat16"])
+
+
+def _check_totals(stated: Certificate) -> None:
+    """Each total loss lies between 0 and its maximum, and a count of mistakes is a whole number."""
+    risk = stated.parts.risk
+    counts_mistakes = risk.zero_one and not risk.by_class and stated.unit == "example"
+    for name, total, terms in (
+        ("errors", stated.errors, stated.trials),
+        ("guessing_errors", stated.guessing_errors or 0, stated.n),
+        ("holdout_errors", stated.holdout_errors or 0, stated.n),
+    ):
+        if counts_mistakes:
+            check_count(name, cast(int, total), 0, terms)
+        elif total > terms * risk.maximum * UP:
+            raise InputError(f"{name} must be at most {terms * risk.maximum:,}, not {total:,}.")
+
+
+def _check_classes(stated: Certificate) -> None:
+    labels = [each["label"] for each in stated.classes]
+    expected = list(range(max(2, len(labels)))) if stated.parts.risk.by_class else sorted(set(labels))
+    possible = all(
+        each["errors"] <= each["trials"] and (each["holdout_errors"] or 0) <= each["n"] <= each["trials"]
+        for each in stated.classes
+    )
+    if labels != expected or not possible:
+        raise InputError("A certificate's classes must be listed in order, each with possible counts.")
+
+
+def _check_hashes(stated: Certificate) -> None:
+    kind = stated.parts.kind
+    needed = {"data", "prior"}
+    if kind.has_posterior:
+        needed.add("posterior")
+    if kind.stored_as != "posterior":
+        needed.add("network")
+    if stated.hashes.keys() != needed:
+        raise InputError("A certificate needs the hashes of its data and of its arrays, and no others.")

@@ -1,0 +1,155 @@
+"""Comparing what `verify` measures again with what a certificate states."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import numpy as np
+
+from nonvacuous.bounds.inequality import monte_carlo_bound
+from nonvacuous.core.errors import printable
+from nonvacuous.core.hashing import sketch
+from nonvacuous.inputs.examples import Examples
+from nonvacuous.inputs.groups import Groups
+from nonvacuous.wording.summary import figure
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.certificate import Figures
+    from nonvacuous.proof.counts import Count
+
+# The probability that fresh draws fail an honest run.
+FALSE_ALARM = 1e-6
+_MIN_FRESH_TRIALS = 20_000
+_MAX_FRESH_TRIALS = 3_000_000
+
+
+class Check(NamedTuple):
+    """One thing that was recomputed. `passed` is None where it could not be."""
+
+    name: str
+    passed: bool | None
+    detail: str
+
+    def __str__(self) -> str:
+        """Print it on one line, escaped, so that no text from a folder can pass for a verdict."""
+        mark = {True: "ok", False: "FAILED", None: "skipped"}[self.passed]
+        return f"{mark:<8}{self.name}: {printable(self.detail)}"
+
+
+def agreement(name: str, ours: float, stated: float, tolerance: float = 1e-12) -> Check:
+    """Compare a recomputed amount of nats with the stated one. Other machines' logarithms may differ."""
+    if math.isclose(ours, stated, rel_tol=tolerance, abs_tol=tolerance):
+        return Check(name, True, f"{ours:.6f} nats")
+    return Check(name, False, f"{ours:.6f} nats, but it states {stated!r}")
+
+
+def counted_again(stated: Figures, counts: Sequence[Count], *expected: Sequence[float]) -> Check:
+    """Compare ordinary networks' losses with the stated ones, and each one's with each `expected` list."""
+    members = len(counts)
+    allowed = tolerance(stated, stated.n)
+    errors = [count.errors for count in counts]
+    gaps = [abs(sum(errors) - stated.errors) / members]
+    gaps += [np.abs(np.subtract(errors, each)).max() for each in expected]
+    agree = bool(max(gaps) <= allowed)
+
+    by_class = zip(*(count.classes for count in counts), strict=True)
+    for ours, theirs in zip(by_class, stated.count.classes, strict=False):
+        gap = abs(sum(member.errors for member in ours) - theirs.errors) / members
+        agree &= gap <= stated.n // 10_000 + 1e-6 * ours[0].n
+    capped = sum(count.capped or 0 for count in counts) / members
+    agree &= abs(capped - (stated.capped or 0)) <= 1e-3 + 1 / stated.n
+
+    noun = "errors" if stated.bounded.zero_one else "lost in all"
+    detail = f"{sum(errors):,.10g} {noun}, against {stated.errors:,.10g} stated"
+    return Check("Error", bool(agree), f"{detail}; each may differ by {allowed:.3g}")
+
+
+def tolerance(stated: Figures, n: int) -> float:
+    """By how much another machine's rounding may change the total loss on n units.
+
+    Rounding may tip an example that lies on the boundary between two classes. It also moves a loss that is
+    not a whole number a little.
+    """
+    risk = stated.bounded
+    tipped = n // 10_000
+    if risk.zero_one and not risk.by_class and stated.unit == "example":
+        return risk.maximum * tipped
+    moved = n * (1e-6 if risk.classifies else 1e-4)
+    return risk.maximum * (tipped + moved)
+
+
+def fresh_trials(stated: Figures) -> int:
+    """How many trials to repeat. A folder that states few must not thereby blunt the check of its error."""
+    return min(max(stated.trials, _MIN_FRESH_TRIALS), _MAX_FRESH_TRIALS)
+
+
+class _Estimate(NamedTuple):
+    """A Monte Carlo estimate of a mean loss in [0, 1]."""
+
+    rate: float
+    trials: int
+
+
+def sampled_again(stated: Figures, fresh: Count) -> Check:
+    """Compare fresh Monte Carlo trials with the stated ones. They agree if their intervals meet."""
+    level = FALSE_ALARM / 4 / (2 + len(stated.classes))
+    detail = (
+        f"{figure(stated, fresh.rate)} in {fresh.trials:,} fresh trials, "
+        f"against {figure(stated, stated.empirical_error)} stated"
+    )
+    for name, (then, now) in _side_figures(stated.count, fresh).items():
+        if abs(then.rate - now.rate) > _reach(then, now, level):
+            return Check("Error", False, f"{detail}; {name} has {now.rate:.5f}, not {then.rate:.5f}")
+    if stated.bounded.by_class:
+        # A balanced error's trials are not alike in weight, so it is judged by its classes alone.
+        return Check("Error", True, f"{detail}; each class agrees")
+
+    then = _Estimate(stated.count.rate / stated.maximum, stated.trials)
+    now = _Estimate(fresh.rate / stated.maximum, fresh.trials)
+    allowed = stated.maximum * _reach(then, now, level)
+    agree = abs(fresh.rate - stated.empirical_error) <= allowed
+    return Check("Error", agree, f"{detail}; the tolerance is {figure(stated, allowed)}")
+
+
+def _side_figures(stated: Count, fresh: Count) -> dict[str, tuple[_Estimate, _Estimate]]:
+    """The stated and the fresh estimate of each class's error, and of the share of rows at the cap."""
+    pairs = {}
+    for then, now in zip(stated.classes, fresh.classes, strict=False):
+        if then.trials and now.trials:
+            pairs[f"class {then.label}"] = (
+                _Estimate(then.errors / then.trials, then.trials),
+                _Estimate(now.errors / now.trials, now.trials),
+            )
+    if fresh.capped is not None:
+        pairs["the share at the cap"] = (
+            _Estimate(stated.capped or 0, stated.trials),
+            _Estimate(fresh.capped, fresh.trials),
+        )
+    return pairs
+
+
+def _reach(first: _Estimate, second: _Estimate, level: float) -> float:
+    """The distance between two estimates at which their confidence intervals just meet."""
+
+    def upwards(rate: float, trials: int) -> float:
+        return monte_carlo_bound(rate * trials, trials, level) - rate
+
+    low, high = sorted((first, second))
+    return upwards(low.rate, low.trials) + upwards(max(1 - high.rate, 0), high.trials)
+
+
+def sketch_of(examples: Examples, groups: Groups) -> tuple[float, ...] | None:
+    """A fingerprint of the examples that rounding hardly changes, if the features are one array of floats."""
+    x, y = examples
+    if not (isinstance(x, np.ndarray | jax.Array) and x.dtype.kind == "f"):
+        return None
+    # One number for each row keeps this quick on a large array.
+    rows = np.asarray(x).reshape(len(x), -1)
+    direction = np.cos(np.arange(rows.shape[1]) ** 2).astype(np.float32)
+    arrays = [rows @ direction, y]
+    if groups is not None:
+        arrays.append(groups)
+    return tuple(sketch(arrays))

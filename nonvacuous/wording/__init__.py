@@ -1,0 +1,1 @@
+"""What a certificate says in words. Nothing here changes a figure."""

@@ -1,0 +1,144 @@
+"""A printed certificate: its guarantee in a sentence, and a table of its figures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from nonvacuous.bounds.inequality import KL, MIN_EXAMPLES
+from nonvacuous.bounds.rounding import confidence_percent, rounded_up
+from nonvacuous.core.errors import printable
+from nonvacuous.risks.zero_one import ERROR
+from nonvacuous.wording.assumptions import listed
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.certificate import Certificate, Figures
+
+VOID = "This run gives no guarantee: its own record says that its rows are not independent draws."
+SAMPLERS = {
+    "local": "each dense layer's outputs were sampled exactly",
+    "weights": "every weight was drawn",
+    "mixed": "some dense layers' outputs were sampled exactly, and the other weights drawn",
+}
+_MAX_CLASSES = 20
+
+Entries = dict[str, str]
+"""A table's entries, by their headings."""
+
+
+def guarantee_of(stated: Certificate) -> str:
+    """State the guarantee in one sentence."""
+    if stated.void:
+        return VOID
+    risk = stated.parts.risk
+    confidence = confidence_percent(stated.delta)
+    bound = risk.shown(min(stated.bound, risk.maximum), upper=True)
+    claim = f"{stated.parts.kind.predictor} {risk.phrase(bound, stated.unit)} from the same distribution"
+    if rounded_up(stated.bound / risk.maximum, 4) >= 1:
+        claim += ", which says nothing"
+    if stated.bound > risk.maximum:
+        claim += f": the bound is {rounded_up(stated.bound, 4):,}"
+    return f"With probability at least {confidence}%, {claim}."
+
+
+def printed(stated: Certificate) -> str:
+    """Write the guarantee, any warnings, the figures and the assumptions."""
+    lines = [guarantee_of(stated), *cautions(stated.warnings)]
+    if not stated.void:
+        lines += _aligned(_table(stated))
+        lines.append(listed(stated.assumptions))
+    return "\n".join(lines)
+
+
+def _table(stated: Certificate) -> Entries:
+    kind, inequality, risk, unit = stated.parts
+    rows = {f"{unit.title()}s": f"{stated.n:,}"}
+    rows |= kind.summary(stated)
+    if inequality.name != KL.name:
+        rows["Inequality"] = inequality.name
+        if stated.beta:
+            rows["Inequality"] += f", at beta = {stated.beta:g}"
+    if stated.member is not None:
+        place = f"index {stated.member['index']:,} in {stated.member['of']!r}"
+        rows["Candidate"] = f"{place}, which is charged as {stated.candidates:,}"
+    if risk.trained.by_class:
+        rows |= {name: f"measured error {text}" for name, text in _class_rows(stated).items()}
+    too_small = sum(stratum.n < MIN_EXAMPLES for stratum in stated.strata)
+    if too_small:
+        which = f"{too_small} of the classes" if risk.by_class else "the class"
+        rows["Too few"] = f"with under {MIN_EXAMPLES} {unit}s, the bound on {which} is 100%"
+    if stated.capped is not None:
+        about = f", or about {stated.capped * stated.n:,.0f} examples," if unit == "example" else ""
+        rows["At the cap"] = f"{stated.capped:.2%} of the rows{about} lose the most"
+    if risk != ERROR and stated.guessing_error is not None:
+        rows["Guessing"] = risk.guessing(stated.guessing_error, unit)
+    if stated.holdout_bound is not None and kind.stored_as != "prior":
+        holdout = risk.shown(stated.holdout_bound, upper=True)
+        rows["For comparison"] = (
+            f"the prior's own network has the holdout bound {holdout}. Decide beforehand which bound to "
+            "report; to report the lower one, halve delta"
+        )
+    return rows
+
+
+def ordinary_rows(stated: Figures) -> Entries:
+    """The figures of a network whose loss on the examples is known exactly."""
+    return {
+        f"{stated.bounded.noun} on them": figure(stated, stated.empirical_error),
+        "Delta": str(stated.delta),
+    }
+
+
+def stochastic_rows(stated: Figures, loss_bound: float) -> Entries:
+    """The figures of a stochastic network, whose loss on the examples is at most `loss_bound`."""
+    measured = figure(stated, stated.empirical_error)
+    at_most = figure(stated, loss_bound, upper=True)
+    return {
+        f"{stated.bounded.noun} on them": f"{measured}, and at most {at_most}",
+        "Trials": f"{stated.trials:,}; {SAMPLERS[stated.sampler]}",
+        "KL": nats_in_words(stated, "the prior"),
+        "Delta": f"{stated.delta}, of which {stated.delta_monte_carlo} is spent on Monte Carlo",
+    }
+
+
+def class_errors(stated: Figures) -> list[str]:
+    """Lines that give each class's measured error. A regression has none."""
+    if not stated.classes:
+        return []
+    return ["Each class's measured error, which is not certified:", *_aligned(_class_rows(stated))]
+
+
+def _class_rows(stated: Figures) -> Entries:
+    """The classes' measured errors. Of many classes, only the worst are listed."""
+    measured = [each for each in stated.count.classes if each.trials]
+    worst_first = sorted(measured, key=lambda each: -each.errors / each.trials)
+    rows = {}
+    for label, n, errors, trials in sorted(worst_first[:_MAX_CLASSES]):
+        units = f"{stated.unit}s" if n > 1 else stated.unit
+        rows[f"Class {label}"] = f"{errors / trials:.2%} on {n:,} {units}"
+    if len(measured) > _MAX_CLASSES:
+        rows["Other classes"] = f"{len(measured) - _MAX_CLASSES:,}, none worse"
+    return rows
+
+
+def figure(stated: Figures, value: float, *, upper: bool = False) -> str:
+    """Write a mean loss: an error to five decimals, and any other loss in its risk's way."""
+    if not stated.bounded.zero_one:
+        return stated.bounded.shown(value, upper=upper)
+    return str(rounded_up(value, 5)) if upper else f"{value:.5f}"
+
+
+def nats_in_words(stated: Figures, choice: str) -> str:
+    """Write KL, and the selection cost of `choice`."""
+    kl = rounded_up(stated.kl, 1)
+    cost = rounded_up(stated.selection_cost, 1)
+    return f"{kl:,} nats, and {cost} for choosing {choice}"
+
+
+def cautions(warnings: Sequence[str]) -> list[str]:
+    """Write each warning on a line of its own."""
+    return [f"Warning: {printable(each)}" for each in warnings]
+
+
+def _aligned(rows: Mapping[str, str]) -> list[str]:
+    return [f"  {name:<15} {value}" for name, value in rows.items()]
