@@ -121,7 +121,7 @@ FAULTS = (
     ),
     Fault(
         "Models that differ only inside a callback share compiled code",
-        (Edit("core/programs.py", "secrets.token_hex(32) if self.opaque else self.digest", "self.digest"),),
+        (Edit("core/identity.py", "secrets.token_hex(32) if self.opaque else self.digest", "self.digest"),),
         (
             "tracing/test_identity.py::test_a_model_that_can_only_guess_does_not_borrow_anothers_code[callback]",
         ),

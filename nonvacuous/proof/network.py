@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from nonvacuous.checks.output_range import output_range
 from nonvacuous.core.errors import InputError, first_line
-from nonvacuous.core.programs import Identity, bind, constants, equations, has_derivative_rule, interpret
+from nonvacuous.core.identity import Identity
+from nonvacuous.core.programs import bind, constants, equations, has_derivative_rule, interpret
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import (
     Apply,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import check_count
-from nonvacuous.core.programs import Identity, Keyed
+from nonvacuous.core.identity import Identity, Keyed
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model, plain
 from nonvacuous.inputs.examples import Data, Examples, Rows

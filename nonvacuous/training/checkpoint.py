@@ -16,7 +16,7 @@ import safetensors.numpy
 from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.files import exclusive, reading, write_whole
 from nonvacuous.core.hashing import checksum, fingerprint, sketches_agree, versions
-from nonvacuous.core.programs import Identity
+from nonvacuous.core.identity import Identity
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.runs.migrate import migrated_checkpoint
 

@@ -16,7 +16,7 @@ from nonvacuous.core.devices import DeviceList, Devices
 from nonvacuous.core.errors import InputError, check_choice, first_line
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import fingerprint
-from nonvacuous.core.programs import Identity, Keyed, run_compiled
+from nonvacuous.core.identity import Identity, Keyed, run_compiled
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
 from nonvacuous.families.family import Family

@@ -18,7 +18,7 @@ from nonvacuous.core.devices import Devices, to_host, with_keys_of
 from nonvacuous.core.errors import DivergenceError, InputError, check_count
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import checksum, fingerprint, sketch
-from nonvacuous.core.programs import Identity, Keyed, run_compiled
+from nonvacuous.core.identity import Identity, Keyed, run_compiled
 from nonvacuous.core.randomness import stream, typed_key
 from nonvacuous.inputs.examples import Examples, Rows
 from nonvacuous.inputs.features import is_in_memory, row_bytes

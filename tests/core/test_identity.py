@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 import nonvacuous as nv
-from nonvacuous.core.programs import Identity
+from nonvacuous.core.identity import Identity
 from nonvacuous.proof.network import trace_on
 from tests.support import SMALL, Built, column_by_callback, compilations, diagonal
 
