@@ -22,7 +22,6 @@ from tabulate import tabulate
 
 import nonvacuous as nv
 from nonvacuous.progress import display
-from nonvacuous.recipes import is_finished
 
 _TIMING, _BAD_INPUT = "timing.json", 2
 _RESULTS = Path(__file__).resolve().parents[1] / "results"
@@ -55,7 +54,7 @@ def ensure_all(tasks: Sequence[Task]) -> bool:
 
 def _ensure(task: Task) -> bool:
     try:
-        if is_finished(task.folder, task.notes, overwrite=False):
+        if nv.is_finished(task.folder, task.notes, overwrite=False):
             return True
     except nv.NonvacuousError as error:
         report_error(error)

@@ -20,7 +20,6 @@ from harness import as_script, markdown, write
 import nonvacuous as nv
 from nonvacuous import risks
 from nonvacuous.progress import Progress, display
-from nonvacuous.recipes import Pipeline, finish, is_finished
 
 SEED, FRESH, HIDDEN, DRAWS = 0, 0.2, (16,), 20
 _CUTS, _COLOURS = ["Fair", "Good", "Very Good", "Premium", "Ideal"], list("JIHGFED")
@@ -98,7 +97,7 @@ def make(name: str, folder: Path, progress: Progress) -> None:
     fresh = (np.random.default_rng(SEED).uniform(size=units.max() + 1) < FRESH)[units]
 
     def job(checkpoint: Path) -> nv.Run:
-        pipeline = Pipeline(model, learn={}, risk=problem.risk)
+        pipeline = nv.recipes.Pipeline(model, learn={}, risk=problem.risk)
         groups = None if names is None else units[~fresh]
         run, _ = pipeline.run((x[~fresh], y[~fresh]), key, checkpoint, progress, groups)
         repeated = np.tile(x[fresh], (DRAWS, 1))
@@ -109,7 +108,7 @@ def make(name: str, folder: Path, progress: Progress) -> None:
         }
         return dataclasses.replace(run, notes=notes_of(name) | measured)
 
-    finish(folder, notes_of(name), job, overwrite=False)
+    nv.resumable_run(folder, notes_of(name), job, overwrite=False)
 
 
 def fresh_risk(risk: risks.Risk, answers: Any, y: Any, units: Any) -> float:
@@ -140,7 +139,7 @@ def row(name: str, folder: Path) -> list[str]:
 
 def main(out: Path) -> bool:
     for name in PROBLEMS:
-        if not is_finished(out / name, notes_of(name), overwrite=False):
+        if not nv.is_finished(out / name, notes_of(name), overwrite=False):
             with display(name) as progress:
                 make(name, out / name, progress)
     header = [

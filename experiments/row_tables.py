@@ -12,7 +12,6 @@ from rows import Row
 
 import nonvacuous as nv
 from nonvacuous.bounds.rounding import rounded_up
-from nonvacuous.recipes import is_finished
 
 _LOTFI = "Lotfi et al. (2022): one deterministic, compressed network, at δ = 0.05"
 # Published bounds, and how each one's setting differs from ours. docs/records.md has their sources.
@@ -72,12 +71,12 @@ def read_results(out: Path, rows: Sequence[Row]) -> tuple[list[Result], bool]:
 def _result(folder: Path, row: Row) -> Result:
     certificate, _, notes = nv.load_summary(folder)
     # The tables describe a run by its row, so it must have been made with the row's settings.
-    is_finished(folder, row.notes(seed := notes.get("seed", 0)), overwrite=False)
+    nv.is_finished(folder, row.notes(seed := notes.get("seed", 0)), overwrite=False)
     rivals = {
         name: nv.load_summary(folder / name).certificate
         for name in (RIVALS if row.rivals else ())
         if (folder / name / "certificate.json").exists()
-        and is_finished(folder / name, row.rival_notes(name, seed), overwrite=False)
+        and nv.is_finished(folder / name, row.rival_notes(name, seed), overwrite=False)
     }
     with reading(folder / "certificate.json"):
         drawn = "{error:.4f} ± {standard_error:.4f}".format(**notes["whole_draws"])

@@ -22,7 +22,6 @@ from nonvacuous.bounds.relaxations import catoni_at
 from nonvacuous.models.images import Distortion
 from nonvacuous.progress import Progress
 from nonvacuous.proof.certify import Stochastic
-from nonvacuous.recipes import Pipeline, finish
 
 DELTA = 0.035
 _STANDARD_ERRORS = 5
@@ -111,7 +110,7 @@ class Row:
     def run(self, folder: Path, progress: Progress, seed: int, places: Places) -> None:
         setup = self.setup(jax.random.key(seed), places, progress)
         job = functools.partial(self.checked, setup, seed, progress)
-        finish(folder, self.notes(seed), job, overwrite=False, backbone=setup.backbone)
+        nv.resumable_run(folder, self.notes(seed), job, overwrite=False, backbone=setup.backbone)
 
     def setup(self, key: jax.Array, places: Places, progress: Progress) -> Setup:
         prior, member = {"structure": self.structure, "candidates": self.candidates}, self.candidates
@@ -145,7 +144,9 @@ class Row:
         fit = {**training(self.steps), "basis": None if self.directions is None else basis}
         warm_up = training(self.warm_up_steps) if self.warm_up_steps else None
         kind, certify = Stochastic(self.trials, round(delta / 7, 6)), {"delta": delta}
-        pipeline = Pipeline(setup.model, kind, setup.prior, warm_up=warm_up, fit=fit, certify=certify)
+        pipeline = nv.recipes.Pipeline(
+            setup.model, kind, setup.prior, warm_up=warm_up, fit=fit, certify=certify
+        )
         if self.prior_steps:
             assert isinstance(self.candidates, int)
             # Tuning is free only on the prior's rows, so every seed keeps the split that it was done on.
@@ -184,7 +185,7 @@ class Row:
                 run = deterministic.single_draw(setup.model, *pair, setup.data, key=key, draws=rivals.draws)
             return replace(run, notes=notes)
 
-        finish(folder, notes, job, overwrite=False, backbone=setup.backbone)
+        nv.resumable_run(folder, notes, job, overwrite=False, backbone=setup.backbone)
 
 
 def holdout(model: nn.Module, prior: Any, data: Data, key: jax.Array, how: Rivals, batch_size: int) -> nv.Run:

@@ -14,7 +14,6 @@ from harness import as_script, cost_of, remark, whole_number, write, write_timin
 
 import nonvacuous as nv
 from nonvacuous import deterministic
-from nonvacuous.recipes import finish, is_finished
 
 
 class Outcome(NamedTuple):
@@ -52,7 +51,9 @@ def _carry_out(name: str, plan: Callable[[int], Study], seed: int, out: Path) ->
 
     study, began = plan(seed), time.perf_counter()
     missing = [
-        each for each, (notes, _) in study.runs.items() if not is_finished(out / each, notes, overwrite=False)
+        each
+        for each, (notes, _) in study.runs.items()
+        if not nv.is_finished(out / each, notes, overwrite=False)
     ]
     for number, each in enumerate(missing, 1):
         remark(f"{number} of {len(missing)}: {each}")
@@ -73,7 +74,7 @@ def _make(folder: Path, notes: Mapping[str, Any], make: Callable[[], nv.Run]) ->
         run = make()
         return nv.Run(run.certificate, run.subject, run.history, {**notes, **run.notes})
 
-    finish(folder, notes, job, overwrite=False)
+    nv.resumable_run(folder, notes, job, overwrite=False)
 
 
 def held_out_error(model: nn.Module, run: nv.Run, test: Any, key: jax.Array, passes: int = 1) -> float:

@@ -16,7 +16,7 @@ from row_tables import ablation_section, read_results
 from table_formats import as_csv, as_latex, as_markdown, folder_of, read_entries, task_of
 
 import nonvacuous as nv
-from nonvacuous.recipes import COLUMNS, RECIPES, Plan
+from nonvacuous.recipes import COLUMNS, RECIPES
 
 
 def report(out: Path) -> bool:
@@ -46,7 +46,7 @@ def main(
     train: bool,
 ) -> bool:
     plans = [
-        Plan.of(column, recipe, each)
+        nv.recipes.Plan.of(column, recipe, each)
         for recipe in recipes or ["tight"]
         for column in columns or [column.name for column in COLUMNS]
         for each in range(seed, seed + seeds)

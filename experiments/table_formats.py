@@ -15,7 +15,7 @@ from tabulate import tabulate
 import nonvacuous as nv
 from nonvacuous.bounds.rounding import confidence_percent, rounded_up
 from nonvacuous.progress import Progress
-from nonvacuous.recipes import COLUMNS, RECIPES, Column, Plan, TableFigures
+from nonvacuous.recipes import COLUMNS, RECIPES, Column, TableFigures
 
 _NOT_RUN, _CHANGED = "not run", "*"
 _ROWS = list(COLUMNS[0].published.as_text())
@@ -63,12 +63,12 @@ def _entry(folder: Path, recipe: str, column: Column, further: bool) -> Entry:
             raise ValueError(f"it is not a run of {column.name} under the recipe {recipe}")
         ours = TableFigures.of(certificate, notes)
         seed = int(notes["seed"])
-        begun = Plan.of(column.name, recipe, seed).as_begun_in(folder, overwrite=False)
+        begun = nv.recipes.Plan.of(column.name, recipe, seed).as_begun_in(folder, overwrite=False)
         changed = bool(notes["changed"] or begun.notes["changed"])
         return Entry(recipe, column, seed, further, changed, certificate, ours, summary, cost)
 
 
-def task_of(plan: Plan, folder: Path) -> Task:
+def task_of(plan: nv.recipes.Plan, folder: Path) -> Task:
     # A damaged run is reported when its task is taken up, so that it stops no other.
     with contextlib.suppress(nv.NonvacuousError):
         plan = plan.as_begun_in(folder, overwrite=False)

@@ -22,6 +22,7 @@ from .families.taper import Taper as Taper
 from .models.filter_bank import FilterBank as FilterBank
 from .models.networks import CNN as CNN
 from .models.networks import MLP as MLP
+from .pipeline import prove as prove
 from .predictions import Uncertified as Uncertified
 from .predictions import predict as predict
 from .proof.certificate import Certificate as Certificate
@@ -30,10 +31,12 @@ from .proof.certify import certify_as as certify_as
 from .proof.posterior import Posterior as Posterior
 from .proof.prior import Prior as Prior
 from .proof.trials import error_rate as error_rate
-from .recipes.paper import reproduce as reproduce
+from .recipes.reproducing import reproduce as reproduce
 from .runs.folder import Run as Run
 from .runs.folder import load as load
 from .runs.folder import load_summary as load_summary
+from .runs.resuming import is_finished as is_finished
+from .runs.resuming import resumable_run as resumable_run
 from .runs.verification import verify as verify
 from .runs.verify import Verification as Verification
 from .training.basis import Eigenbasis as Eigenbasis

@@ -24,14 +24,16 @@ from nonvacuous.inputs.groups import checked_groups
 from nonvacuous.models.registry import rebuild
 from nonvacuous.proof.certificate import Certificate
 from nonvacuous.proof.split import prior_rows
-from nonvacuous.recipes.own_data import Prepared, Settings, prepare, trained_run
 from nonvacuous.runs.folder import Run
 from nonvacuous.runs.schema import Schema
 from nonvacuous.tables.cells import folded
+from nonvacuous.tables.certifying import trained_run
 from nonvacuous.tables.description import describe_left_out
 from nonvacuous.tables.doubts import Doubt
 from nonvacuous.tables.drift import drifts, refuse_drift
 from nonvacuous.tables.examples import column_values, features_of, in_notation_of
+from nonvacuous.tables.options import Options
+from nonvacuous.tables.preparation import Prepared, prepare
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.table import table_of_frame
 
@@ -105,7 +107,7 @@ class _Certified(BaseEstimator):  # type: ignore[misc]
         refuse_leaking_callers(self, self.__dict__.pop("_callers", Callers()), has_groups=groups is not None)
         check_choice("method", self.method, ("holdout", "single-draw"))
         holdout, hidden = self.method == "holdout", None if self.hidden is None else tuple(self.hidden)
-        settings = Settings(hidden, "learnt", self.prior_share, self.random_state, self.delta)
+        settings = Options(hidden, "learnt", self.prior_share, self.random_state, self.delta)
         settings = replace(
             settings,
             risk=risk,
@@ -337,7 +339,7 @@ class CertifiedRegressor(RegressorMixin, _Certified):  # type: ignore[misc]
         cap, name = self.cap, getattr(y, "name", None)
         X, y = self._checked(X, reset=True), _checked_targets(y, np.float64)
         if cap is None:
-            split = Settings(seed=self.random_state, prior_share=self.prior_share)
+            split = Options(seed=self.random_state, prior_share=self.prior_share)
             rows = prior_rows(split.key, len(y), split.share, checked_groups(groups, len(y)))
             cap = float(f"{(3 * y[rows].std() or 1) ** (1 + (self.risk == 'squared')):.2g}")
         self._fit(X, y, y, groups, f"{self.risk}={checked_amount('cap', cap)!r}", name)

@@ -274,15 +274,14 @@ def test_a_failure_may_be_that_of_what_was_passed(by_mine, tmp_path):
     assert "Or the inequality that was passed is not the one certified" in str(verification)
 
 
-def test_the_pipeline_takes_an_own_kind_and_keeps_only_the_same_run(data, tmp_path):
+def test_a_resumable_run_takes_an_own_kind_and_keeps_only_the_same_run(of_signs, tmp_path):
     def finished(**recipe):
         notes = {"seed": 0, "recipe": {"name": "signs", **recipe}}
 
         def job(checkpoint):
-            run, _ = nv.recipes.Pipeline(SMALL, Signs(), fit=SETTINGS).run(data, KEY, checkpoint)
-            return dataclasses.replace(run, notes=notes)
+            return of_signs
 
-        return nv.recipes.finish(str(tmp_path), notes, job, overwrite=False, kind=Signs()).certificate
+        return nv.resumable_run(str(tmp_path), notes, job, kind=Signs()).certificate
 
     assert finished(a=1) == finished(a=1) == nv.load_summary(tmp_path, kind=Signs()).certificate
     for other in ({}, {"a": 1, "delta": 0.001}):

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 import nonvacuous as nv
+from nonvacuous.recipes import run_settings
 from nonvacuous.recipes.columns import COLUMNS
-from nonvacuous.recipes.paper import Plan
 from nonvacuous.runs.folder import certificate_of
 from tests.support import RESULTS, ROOT, script, true_bound, true_kl_inverse
 
@@ -149,7 +149,7 @@ def test_no_committed_run_fails_for_want_of_its_arrays(name, tmp_path):
 @pytest.mark.parametrize("column", COLUMNS, ids=lambda column: column.name)
 def test_the_paper_recipe_reproduces_the_published_column(column):
     record = record_of(f"table/paper/{column.name}")
-    assert json.loads(json.dumps(Plan.of(column.name, "paper", 0).notes)).items() <= record["notes"].items()
+    assert json.loads(json.dumps(run_settings(column.name, "paper"))).items() <= record["notes"].items()
     if column.random_labels:
         assert certificate_of(record).empirical_error_bound < 0.2
         assert record["kl"] > 100_000

@@ -9,8 +9,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import nonvacuous as nv
 from nonvacuous.proof.split import prior_rows
-from nonvacuous.recipes.own_data import Settings
 from nonvacuous.sklearn import CertifiedClassifier, CertifiedRegressor, DriftWarning
+from nonvacuous.tables.options import Options
 from nonvacuous.training import tuning
 
 RNG = np.random.default_rng(0)
@@ -21,7 +21,7 @@ X.loc[::9, "size"] = np.nan
 
 def test_the_certificate_is_about_predict(tmp_path):
     model = CertifiedClassifier(hidden=()).fit(X, Y)
-    rows = np.setdiff1d(np.arange(400), prior_rows(Settings().key, 400, 0.5))
+    rows = np.setdiff1d(np.arange(400), prior_rows(Options().key, 400, 0.5))
     wrong, made = np.sum(model.predict(X)[rows] != Y[rows]), model.certificate_
     assert (made.n, made.errors) == (200, wrong)
     assert made.bound == pytest.approx(beta.ppf(0.965, wrong + 1, 200 - wrong), abs=2e-6)
@@ -68,7 +68,7 @@ def test_a_doubt_gives_the_way_out_for_a_frame():
 
 
 def test_a_balanced_error_is_refused_if_the_priors_rows_lack_a_class():
-    rare = np.setdiff1d(np.arange(400), prior_rows(Settings().key, 400, 0.5))[:3]
+    rare = np.setdiff1d(np.arange(400), prior_rows(Options().key, 400, 0.5))[:3]
     with pytest.raises(nv.InputError, match="lack a class of the balanced error"):
         CertifiedClassifier("balanced-error").fit(X, np.where(np.isin(np.arange(400), rare), "rare", Y))
 
@@ -77,7 +77,7 @@ def test_a_balanced_error_is_refused_if_the_priors_rows_lack_a_class():
 def test_a_regressor_takes_groups_and_its_cap_from_the_priors_rows():
     y, groups = 100 + 10 * X["size"].fillna(0), np.arange(400) // 2
     model = CertifiedRegressor(hidden=(), method="single-draw").fit(X, y, groups=groups)
-    made, rows = model.certificate_, prior_rows(Settings().key, 400, 0.5, groups)
+    made, rows = model.certificate_, prior_rows(Options().key, 400, 0.5, groups)
     assert (made.kind, made.unit, made.n) == ("single-draw", "group", 100)
     assert made.maximum == round(3 * np.std(y[rows].to_numpy()))
     assert np.abs(model.predict(X) - y).drop(rows).mean() == pytest.approx(made.empirical_error, abs=1e-3)

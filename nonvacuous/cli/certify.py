@@ -90,10 +90,12 @@ def certify(
     given["draws"] = common.draws_wanted(single_draw, draws)
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
 
-    from nonvacuous.recipes.own_data import Settings, finished_run, prepare_file
     from nonvacuous.runs.class_names import with_labels
     from nonvacuous.runs.files import CERTIFICATE
     from nonvacuous.runs.schema import Layout
+    from nonvacuous.tables.certifying import finished_run
+    from nonvacuous.tables.options import Options
+    from nonvacuous.tables.preparation import prepare_file
     from nonvacuous.tables.reading import Reading
     from nonvacuous.wording.summary import class_errors
 
@@ -106,7 +108,7 @@ def certify(
     out, title = Path("runs", Path(data).resolve().stem) if out is None else out, f"{data}, seed {seed}"
     if plot:
         check_figure_free(out)
-    settings = Settings(widths, seed=seed, risk=risk, holdout=holdout, independent=independent, **chosen)
+    settings = Options(widths, seed=seed, risk=risk, holdout=holdout, independent=independent, **chosen)
     layout = Layout(header, header_rows, skip, skip_last, charset, common.delimiter_mark(delimiter), sheet)
     reading = Reading(
         label=label,

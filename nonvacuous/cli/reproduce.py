@@ -57,8 +57,7 @@ def reproduce(
     if longer and (recipe != "paper" or any(column_named(name).random_labels for name in names)):
         raise InputError("--longer is a schedule of --recipe paper, for the T columns.")
 
-    from nonvacuous.recipes.paper import LONGER_SCHEDULE, Plan
-    from nonvacuous.recipes.pipeline import is_finished
+    from nonvacuous.recipes.reproducing import LONGER_SCHEDULE, run_settings
 
     changes = LONGER_SCHEDULE | changes if longer else changes
     if plot:
@@ -67,37 +66,38 @@ def reproduce(
 
     out, status = Path("runs", recipe) if out is None else out, 0
     plans = {
-        out / name: Plan.of(name, recipe, seed, **changes).as_begun_in(out / name, overwrite=overwrite)
+        out / name: run_settings(name, recipe, seed=seed, out=out / name, overwrite=overwrite, **changes)
         for name in names
     }
-    kept = [folder for folder, plan in plans.items() if is_finished(folder, plan.notes, overwrite=overwrite)]
+    kept = [folder for folder, plan in plans.items() if nv.is_finished(folder, plan, overwrite=overwrite)]
     for folder in plans if plot else ():
         check_figure_free(folder)
     changes |= {"seed": seed, "overwrite": overwrite, "data_dir": data_dir}
     for folder, plan in plans.items():
+        title = f"{plan['column']}, recipe {recipe}, seed {seed}"
         note = ": already finished, and kept (--overwrite runs it again)" if folder in kept else ""
         try:
-            with resumable(), display(plan.title + note) as progress:
-                run = nv.reproduce(plan.column.name, recipe, out=folder, progress=progress, **changes)
+            with resumable(), display(title + note) as progress:
+                run = nv.reproduce(plan["column"], recipe, out=folder, progress=progress, **changes)
         except DivergenceError as error:
-            complain(f"{error} Nothing was saved for {plan.column.name}.")
+            complain(f"{error} Nothing was saved for {plan['column']}.")
             status = BAD_INPUT
         else:
             show_table(_beside_the_published(plan, run))
             say(run.certificate)
             if plot:
-                say(f"\nIts training is drawn in {save_training_figure(run, plan.title, folder)}")
+                say(f"\nIts training is drawn in {save_training_figure(run, title, folder)}")
             say("")
             suggest("Check it with:", "verify", folder)
     raise typer.Exit(status)
 
 
 def _beside_the_published(plan: Any, run: "nv.Run") -> list[list[str]]:
-    name, changed = plan.column.name, plan.notes["changed"]
-    label = plan.recipe.name + (" (one draw)" if changed == ["draws"] else " (changed)" * bool(changed))
+    name, changed = plan["column"], nv.recipes.changed_settings(plan)
+    label = plan["recipe"]["name"] + (" (one draw)" if changed == ["draws"] else " (changed)" * bool(changed))
     ours, theirs = (
         TableFigures.of(run.certificate, run.notes).as_text(),
-        plan.column.published.as_text(published=True),
+        column_named(name).published.as_text(published=True),
     )
     header = ["", f"{name} {label}", f"{name} published"]
     return [header, *([row, ours[row], theirs[row]] for row in ours)]

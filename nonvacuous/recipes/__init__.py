@@ -1,4 +1,4 @@
-"""The one pipeline, and its settings for the paper's table and for a user's file."""
+"""The table of Dziugaite and Roy (2017): its columns and recipes as data, and `reproduce`."""
 
 import lazy_loader
 

@@ -1,10 +1,9 @@
 from .columns import COLUMNS as COLUMNS
 from .columns import Column as Column
 from .columns import TableFigures as TableFigures
-from .own_data import table_warnings as table_warnings
+from .columns import column_named as column_named
+from .own_tables import table_warnings as table_warnings
 from .paper import RECIPES as RECIPES
-from .paper import Plan as Plan
 from .paper import Recipe as Recipe
-from .pipeline import Pipeline as Pipeline
-from .pipeline import finish as finish
-from .pipeline import is_finished as is_finished
+from .reproducing import changed_settings as changed_settings
+from .reproducing import run_settings as run_settings

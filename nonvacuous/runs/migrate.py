@@ -33,6 +33,7 @@ _MODEL_FIELDS_NEW_IN_FORMAT_2: dict[str, Json] = {
     "MLP": {"centre": 0.0, "scale": 1.0},
     "FilterBank": {"colour": False, "mirror": False},
 }
+_TASK_SETTINGS = ("column", "data", "seed")
 # Format 2 issued a certificate on dependent rows, with a warning in these words.
 _VOID = re.compile("the bound is (then )?void")
 
@@ -90,28 +91,50 @@ def _no_labels(classes: list[str]) -> list[str]:
     return [*words, "-", ".", "none"] if are_numbers else words
 
 
-def migrated_settings(settings: Json, examples_hash: Callable[[], str | None]) -> Json:
-    """The settings that identify a run in its folder, finished or not.
+def setting_names(notes: Json) -> list[str] | None:
+    """The names of the notes that identify a finished run in its folder, or None if it has none."""
+    if isinstance(notes.get("settings"), list):
+        return list(notes["settings"])
+    if isinstance(notes.get("recipe"), dict):
+        return [name for name in (*_TASK_SETTINGS, "recipe") if name in notes]
+    return None
+
+
+def migrated_settings_file(contents: Json) -> Json:
+    """The contents of an unfinished run's `settings.json`, which once held the recipe's fields unnested."""
+    if "settings" in contents:
+        return contents
+    task = {name: value for name, value in contents.items() if name in _TASK_SETTINGS}
+    recipe = {name: value for name, value in contents.items() if name not in _TASK_SETTINGS}
+    recipe["name"] = recipe.pop("recipe")
+    return {"format": FORMAT, "settings": task | {"recipe": recipe}}
+
+
+def migrated_settings(settings: Json, examples_hash: Callable[[], str | None]) -> Json | None:
+    """The settings that identify a run in its folder, finished or not. None if it cannot be identified.
 
     Args:
         settings: As they were stored.
         examples_hash: Gives the hash of the examples that the run has trained on, if it has begun to.
     """
-    if settings.get("recipe") == "own data" and "tune" not in settings:
+    recipe = settings.get("recipe")
+    if not isinstance(recipe, dict):
+        return settings
+    if recipe.get("name") == "own data" and "tune" not in recipe:
+        recipe = {"risk": "error", "holdout": False} | recipe
+        # Format 1 made no choices on the prior's rows.
+        recipe["tune"] = recipe.pop("edition", 1) > 1
         # Its hash of the data covered the schema too, in a form that is no longer written.
         data = examples_hash()
-        migrated: Json = {"risk": "error", "holdout": False} | settings | {"data": data}
-        # Format 1 made no choices on the prior's rows.
-        migrated["tune"] = migrated.pop("edition", 1) > 1
-        return migrated if data else {}
-    if settings.keys() >= {"column", "start_variance"}:
+        return None if data is None else settings | {"data": data, "recipe": recipe}
+    if "column" in settings and "start_variance" in recipe:
         # It is a recipe of the paper's table.
-        return {"draws": 0, "tapers": None, "start_deviation": None} | settings
-    if settings.keys() >= {"model", "prior_steps", "warm_up_steps"} and settings["model"]:
+        recipe = {"draws": 0, "tapers": None, "start_deviation": None} | recipe
+    elif recipe.keys() >= {"model", "prior_steps", "warm_up_steps"} and recipe["model"]:
         # It is a record or an ablation, which lists every field of its model.
-        model = settings["model"]
-        return settings | {"model": _MODEL_FIELDS_NEW_IN_FORMAT_2.get(model["name"], {}) | model}
-    return settings
+        model = recipe["model"]
+        recipe = recipe | {"model": _MODEL_FIELDS_NEW_IN_FORMAT_2.get(model["name"], {}) | model}
+    return settings | {"recipe": recipe}
 
 
 def migrated_checkpoint(

@@ -26,7 +26,6 @@ from nonvacuous.progress import Progress, Update
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.risk import Risk
 
-SIZES: tuple[tuple[int, ...], ...] = ((), (64, 64))
 _DECAYS = (1.0, 0.1, 10.0)
 _LOG_VARIANCES = np.arange(-16.0, -2.0)
 _BETAS = 2 ** (np.arange(64) / 4 - 10)
@@ -55,12 +54,12 @@ def _only(log_variance: float) -> VarianceGrid:
 
 
 def choose(
+    models: Sequence[MLP],
     examples: Examples,
     groups: Groups,
+    *,
     risk: Risk,
-    outputs: int,
-    sizes: Sequence[tuple[int, ...]],
-    n: int,
+    bound_units: int,
     delta: float,
     key: jax.Array,
     progress: Progress,
@@ -72,6 +71,7 @@ def choose(
         outputs, sizes: The MLP's outputs, and the hidden layers to choose among.
         n, delta: The number of the bound's units, and the δ that its inequality gets.
     """
+    n, outputs, sizes = bound_units, models[0].outputs, [model.hidden for model in models]
     units, key = unit_count(groups, np.arange(len(examples.y))), stream(key, "tuning")
     if units * (1 - _TRAINED_SHARE) < MIN_EXAMPLES:
         return Choices(sizes[0], _DECAYS[0], _LOG_VARIANCES[0], _best_beta([(1, 2, n)], delta))

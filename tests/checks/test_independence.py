@@ -9,10 +9,9 @@ import pytest
 import nonvacuous as nv
 from nonvacuous import deterministic, variants
 from nonvacuous.deterministic.held_out import Holdout
-from nonvacuous.recipes import Pipeline
 from nonvacuous.report import report_page
 from nonvacuous.wording.assumptions import DECLARED_INDEPENDENT
-from tests.support import SETTINGS, SMALL, blobs, forge
+from tests.support import SMALL, blobs, forge
 
 KEY = jax.random.key(0)
 SOURCES = np.random.default_rng(0).permutation(403) // 4
@@ -63,15 +62,11 @@ def disagreement(run, data, **options):
 
 
 def pipeline(run, data, **options):
-    return Pipeline(SMALL, fit=SETTINGS, **options).run(data, KEY)[0]
-
-
-def pipeline_with_a_learnt_prior(run, data, **options):
-    return Pipeline(SMALL, Holdout(), learn=QUICK, **options).run(data, KEY)[0]
+    return nv.prove(SMALL, data, key=KEY, **options)
 
 
 CERTIFIERS = [stochastic, several_risks, any_kind, single_draw, vote, occam, holdout, margin, disagreement]
-CERTIFIERS += [pipeline, pipeline_with_a_learnt_prior]
+CERTIFIERS += [pipeline]
 TRAINERS = {
     "learnt prior": lambda prior, **options: nv.Prior.learn(SMALL, COPIES, key=KEY, **QUICK, **options),
     "implicit prior": lambda prior, **options: variants.implicit_prior(

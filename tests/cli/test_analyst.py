@@ -13,9 +13,11 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.proof.split import prior_rows
-from nonvacuous.recipes import own_data
 from nonvacuous.report import report_page
 from nonvacuous.runs import folder as run_folder
+from nonvacuous.tables.certifying import trained_run
+from nonvacuous.tables.options import Options
+from nonvacuous.tables.preparation import prepare
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.table import table_of_frame
 from tests.support import ROOT, forge, true_bound
@@ -74,12 +76,12 @@ def test_a_table_is_certified_at_a_fixed_beta_reported_and_used(command, tmp_pat
 
 
 def test_the_bounds_rows_play_no_part_in_the_choices_or_the_prior():
-    settings = own_data.Settings(hidden=(), holdout=True)
-    first = own_data.prepare(table_of_frame(FRAME.assign(c=FRAME.b**2), "t"), Reading("label"), settings)
+    settings = Options(hidden=(), holdout=True)
+    first = prepare(table_of_frame(FRAME.assign(c=FRAME.b**2), "t"), Reading("label"), settings)
     theirs = FRAME.index.isin(first.prior_rows)
     other = FRAME.assign(c=(FRAME.b**2).where(theirs, 9), label=FRAME.label.where(theirs, SICK))
-    second = own_data.prepare(table_of_frame(other, "t"), Reading("label"), settings)
-    one, another = (own_data.trained_run(each, settings) for each in (first, second))
+    second = prepare(table_of_frame(other, "t"), Reading("label"), settings)
+    one, another = (trained_run(each, settings) for each in (first, second))
     assert (one.encoding, one.notes["choices"]) == (another.encoding, another.notes["choices"])
     np.testing.assert_array_equal(*(run.params["params"]["Dense_0"]["kernel"] for run in (one, another)))
     assert another.certificate.bound > 0.5 > one.certificate.bound
@@ -90,7 +92,7 @@ def test_one_classs_error_is_counted_on_that_class_and_shown_by_its_label(comman
     FRAME.replace(SICK, "Zed").to_csv("t.csv", index=False)
     status, printed, _ = command("certify", "t.csv", *LINEAR, "--risk", "class-error=zed", "--holdout")
     run = nv.load("run")
-    rows = np.setdiff1d(np.arange(400), prior_rows(own_data.Settings().key, 400, 0.5))
+    rows = np.setdiff1d(np.arange(400), prior_rows(Options().key, 400, 0.5))
     sick = rows[FRAME.label[rows] == SICK]
     answers = np.array(
         [line.split(",")[1] for line in command("predict", "run", "t.csv")[1].splitlines()[1:]]

@@ -9,7 +9,6 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous import deterministic
-from nonvacuous.recipes import Pipeline
 from tests.support import SETTINGS, SMALL, blobs
 
 KEY = jax.random.key(0)
@@ -84,7 +83,7 @@ def test_every_way_to_a_posterior_keeps_the_names(run, prior):
     from_an_array = nv.Run(nv.certify(SMALL, prior, run.posterior, data, key=KEY), run.posterior)
     posteriors = [
         objective.posterior(*objective.init()),
-        Pipeline(SMALL, fit=SETTINGS).run(data, KEY)[0].posterior,
+        nv.prove(SMALL, data, key=KEY).posterior,
         from_an_array.posterior,
     ]
     for posterior in posteriors:

@@ -9,9 +9,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import nonvacuous as nv
-from nonvacuous.recipes.columns import COLUMNS, column_named
-from nonvacuous.recipes.paper import LONGER_SCHEDULE, PAPER, Plan, recipe_for
-from nonvacuous.recipes.pipeline import finish
+from nonvacuous.recipes import COLUMNS, RECIPES, Recipe, changed_settings, column_named, run_settings
 from tests.support import ROOT
 
 
@@ -29,7 +27,7 @@ def test_each_network_has_its_published_size(column):
 
 @pytest.mark.parametrize(("name", "early", "late"), [("T-600", 1e-3, 1e-4), ("R-600", 1e-4, 1e-4)])
 def test_the_papers_learning_rates(name, early, late):
-    recipe = recipe_for("paper", column_named(name))
+    recipe = RECIPES["paper"].for_column(column_named(name))
     optimizer, one = recipe.transformation(), jnp.float32(1)
     for step, rate in ((149_999, early), (150_000, late), (recipe.steps - 1, late)):
         state = optax.tree_utils.tree_set(optimizer.init(one), count=jnp.int32(step))
@@ -37,26 +35,26 @@ def test_the_papers_learning_rates(name, early, late):
 
 
 def test_the_longer_schedule_cuts_the_rate_after_251_epochs():
-    plan, one = Plan.of("T-1200x2", "paper", 0, **LONGER_SCHEDULE), jnp.float32(1)
-    optimizer = plan.recipe.transformation()
+    settings = run_settings("T-1200x2", "paper", optimizer="rmsprop-early", steps=550_000)
+    optimizer, one = Recipe.from_json(settings["recipe"]).transformation(), jnp.float32(1)
     for step, rate in ((251 * 550 - 1, 1e-3), (251 * 550, 1e-4), (1000 * 550 - 1, 1e-4)):
         state = optax.tree_utils.tree_set(optimizer.init(one), count=jnp.int32(step))
         assert optimizer.update(one, state)[0] == pytest.approx(-rate, rel=1e-5)
-    assert plan.notes["changed"] == ["optimizer", "steps"]
+    assert changed_settings(settings) == ["optimizer", "steps"]
     with pytest.raises(nv.InputError, match="optimizer"):
-        Plan.of("T-600", "paper", 0, optimizer="sgd")
+        nv.reproduce("T-600", "paper", optimizer="sgd")
 
 
 @pytest.mark.parametrize(("name", "variances"), [("T-600", [4e-4, 1]), ("R-600", [1e-6, 0.0025])])
 def test_the_papers_first_variances(name, variances):
-    recipe = recipe_for("paper", column_named(name))
+    recipe = RECIPES["paper"].for_column(column_named(name))
     assert recipe.first_variance(np.array([-0.01, 0.5])) == pytest.approx(variances)
 
 
 def test_a_paper_run_of_format_1_keeps_its_first_variances(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/format-1-checkpoints/paper", tmp_path / "unfinished-run")
-    plan = Plan.of("T-600", "paper", 0).as_begun_in(tmp_path, overwrite=False)
-    assert plan.recipe.first_variance(np.array([-0.01, 0.5])) == pytest.approx([0.01, 0.5])
+    recipe = Recipe.from_json(run_settings("T-600", "paper", out=tmp_path)["recipe"])
+    assert recipe.first_variance(np.array([-0.01, 0.5])) == pytest.approx([0.01, 0.5])
 
 
 @pytest.mark.usefixtures("optimised")
@@ -69,7 +67,7 @@ def test_the_paper_recipe_starts_and_certifies_as_the_paper_does():
         0.01,
         "dziugaite-roy",
     )
-    assert (PAPER.trials, certificate.sampler) == (150_000, "local")
+    assert (RECIPES["paper"].trials, certificate.sampler) == (150_000, "local")
     # With no training the mean is the prior's, and each standard deviation is twice the size of its weight.
     lam = np.exp(float(run.posterior.prior_log_variance))
     ratio = np.maximum(4 * np.float64(ravel_pytree(run.prior.mean)[0]) ** 2, 1e-10) / lam
@@ -85,9 +83,24 @@ def test_a_tight_run_of_format_1_keeps_its_settings(column, changes, tmp_path):
     stored |= {"column": column, **changes}
     (tmp_path / "unfinished-run").mkdir()
     (tmp_path / "unfinished-run/settings.json").write_text(json.dumps(stored))
-    plan = Plan.of(column, "tight", 0, **changes).as_begun_in(tmp_path, overwrite=False)
-    assert {"method", "learning_rate"} <= set(plan.notes["changed"])
-    assert (plan.recipe.steps, plan.recipe.method.sampler) == (stored["steps"], "auto")
+    settings = run_settings(column, "tight", out=tmp_path, **changes)
+    assert {"method", "learning_rate"} <= set(changed_settings(settings))
+    assert (settings["recipe"]["steps"], settings["recipe"]["method"]["sampler"]) == (stored["steps"], "auto")
+    # The stored settings are accepted, so the run is taken up.
     with pytest.raises(ZeroDivisionError):
-        finish(tmp_path, plan.notes, lambda _: 1 / 0, overwrite=False)
-    assert "method" not in Plan.of(column, "tight", 0, **changes).notes["changed"]
+        nv.resumable_run(tmp_path, settings, lambda _: 1 / 0)
+    assert "method" not in changed_settings(run_settings(column, "tight", **changes))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_is_stored_whole(recipe):
+    stored = json.loads(json.dumps(run_settings("T-600x3", recipe)))
+    assert Recipe.from_json(stored["recipe"]) == RECIPES[recipe]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_committed_columns_are_finished_runs_of_todays_recipes(recipe):
+    folder = ROOT / "results/table" / recipe / "T-600"
+    assert nv.is_finished(folder, run_settings("T-600", recipe))
+    with pytest.raises(nv.InputError, match=r"recipe.steps differs"):
+        nv.is_finished(folder, run_settings("T-600", recipe, out=folder, steps=1))

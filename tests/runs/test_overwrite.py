@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 import nonvacuous as nv
 from nonvacuous import deterministic
 from nonvacuous.plots import as_png, save_training_figure
-from nonvacuous.recipes import finish
 from tests.support import RESULTS, ROOT, SMALL, blobs, script
 
 KEY = jax.random.key(0)
@@ -39,7 +38,7 @@ def saved(run, folder):
 
 
 def finished(run, folder):
-    finish(folder, NOTES, lambda _: run, overwrite=True, kind=run.certificate.parts.kind)
+    nv.resumable_run(folder, NOTES, lambda _: run, overwrite=True, kind=run.certificate.parts.kind)
 
 
 def contents(folder):

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nonvacuous.recipes.own_data import Settings, prepare_file
 from nonvacuous.runs.schema import Layout
 from nonvacuous.tables.doubts import Doubt
 from nonvacuous.tables.examples import column_values, in_notation_of, read_again
+from nonvacuous.tables.options import Options
+from nonvacuous.tables.preparation import prepare_file
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import read_source
 from tests.tables.support import read, standardised
@@ -126,7 +127,7 @@ def test_ordinary_rows_are_not_taken_for_totals(saved):
 @pytest.mark.parametrize("sentinel", [-999999, -99, 999, 9999.9])
 def test_a_sentinel_is_asked_about_and_either_answer_is_taken(saved, sentinel):
     def examples(frame, *missing):
-        return prepare_file(saved(frame), Layout(), Reading(missing=missing), Settings()).examples.x
+        return prepare_file(saved(frame), Layout(), Reading(missing=missing), Options()).examples.x
 
     coded = FRAME.assign(area=FRAME.area.astype(float).mask(FRAME.index % 9 == 1, sentinel))
     with pytest.raises(Doubt, match=f"row 3, column 'area': '{sentinel}") as asked:
@@ -140,7 +141,7 @@ def test_a_sentinel_is_asked_about_and_either_answer_is_taken(saved, sentinel):
 
 def test_a_top_value_of_nines_among_its_like_is_a_number(saved):
     frame = FRAME.assign(area=FRAME.area.mask(FRAME.index < 5, 99))
-    assert not prepare_file(saved(frame), Layout(), Reading(), Settings()).schema.columns[1].flag
+    assert not prepare_file(saved(frame), Layout(), Reading(), Options()).schema.columns[1].flag
 
 
 @pytest.mark.parametrize(("delimiter", "prices"), [(";", PRICES + FRAME.area), (",", [299_999, *PRICES[1:]])])
@@ -183,8 +184,8 @@ def test_each_code_of_a_family_is_asked_about_and_so_is_the_last_day(saved, ordi
     path = saved(FRAME.assign(area=[*codes, *ordinary.astype(str)[len(codes) :]]))
     for count, code in enumerate(codes):
         with pytest.raises(Doubt, match=f"--missing area={code}"):
-            prepare_file(path, Layout(), Reading(missing=tuple(codes[:count])), Settings())
-    x = prepare_file(path, Layout(), Reading(missing=tuple(codes)), Settings()).examples.x
+            prepare_file(path, Layout(), Reading(missing=tuple(codes[:count])), Options())
+    x = prepare_file(path, Layout(), Reading(missing=tuple(codes)), Options()).examples.x
     assert not x[: len(codes), 1].any()
 
 

@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nonvacuous.recipes.own_data import Settings, prepare
 from nonvacuous.tables.drift import drifts, measured_on
 from nonvacuous.tables.examples import column_values
 from nonvacuous.tables.labels import groups_of
+from nonvacuous.tables.options import Options
+from nonvacuous.tables.preparation import prepare
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.table import table_of_frame
 
@@ -32,14 +33,14 @@ def test_groups_are_joined_only_as_programs_respell_them():
 
 
 def test_the_schema_is_learnt_on_the_priors_groups_and_lacks_their_column():
-    made = prepare(table_of_frame(LOOSE.assign(who=WHO), "t"), Reading(group="who"), Settings())
+    made = prepare(table_of_frame(LOOSE.assign(who=WHO), "t"), Reading(group="who"), Options())
     assert (len(made.prior_rows), len(set(WHO[made.prior_rows]))) == (300, 50)
     assert [each.name for each in made.schema.columns] == list(LOOSE)[:-1]
     assert made.schema.columns[0].centre == pytest.approx(LOOSE.x0[made.prior_rows].mean())
 
 
 CERTIFIED = CLEAN.assign(share=RNG.random(600).round(2), label=CLEAN.label.map({0: "no", 1: "yes"}))
-PREPARED = prepare(table_of_frame(CERTIFIED, "t"), Reading(), Settings())
+PREPARED = prepare(table_of_frame(CERTIFIED, "t"), Reading(), Options())
 
 
 def drifts_in(frame):

@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.recipes.own_data import Settings, prepare
 from nonvacuous.runs.schema import Layout
 from nonvacuous.tables import limits
+from nonvacuous.tables.options import Options
+from nonvacuous.tables.preparation import prepare
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import read_source
 from nonvacuous.tables.table import table_of_frame
@@ -87,7 +88,7 @@ WRITERS = {
 
 
 def examples_of(source):
-    return prepare(source, Reading(), Settings()).examples.fingerprint()
+    return prepare(source, Reading(), Options()).examples.fingerprint()
 
 
 @pytest.fixture

@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.recipes.own_data import Settings, prepare, prepare_file
 from nonvacuous.runs.schema import Layout, Schema
 from nonvacuous.tables.arrays import ArraySource
 from nonvacuous.tables.examples import column_values
+from nonvacuous.tables.options import Options
+from nonvacuous.tables.preparation import prepare, prepare_file
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.table import table_of_frame
 from tests.tables.support import read
@@ -26,12 +27,12 @@ def schema_with(rows=None, reading=None, **columns):
 
 def test_the_bounds_rows_change_nothing_in_the_schema():
     frame = FRAME.assign(town=RNG.choice(["a", "b"], 200), sparse=np.nan, code=ROWS, price="$5")
-    first = prepare(table_of_frame(frame, "X"), Reading(), Settings())
+    first = prepare(table_of_frame(frame, "X"), Reading(), Options())
     others = pd.DataFrame(
         {"level": 1e3, "label": "maybe", "town": "c", "sparse": ROWS, "code": 7, "price": "6"}
     )
     changed = frame.where(pd.Series(np.isin(ROWS, first.prior_rows)), others, axis=0)
-    assert prepare(table_of_frame(changed, "X"), Reading(), Settings()).schema == first.schema
+    assert prepare(table_of_frame(changed, "X"), Reading(), Options()).schema == first.schema
     assert Schema.stored(json.loads(json.dumps(first.schema.describe()))) == first.schema
 
 
@@ -112,7 +113,7 @@ def test_a_category_or_a_statistic_needs_five_rows_or_groups():
 
 
 def test_nothing_that_is_stored_quotes_a_title_a_rare_cell_or_an_extreme(tmp_path):
-    settings = Settings()
+    settings = Options()
     unseen = np.setdiff1d(ROWS, prepare(table_of_frame(FRAME, "X"), Reading(), settings).prior_rows)[0]
     frame = FRAME.assign(note=np.resize(["a", "b"], 200))
     frame.loc[unseen] = [-7351.0, "Secret diagnosis", "Secret note"]
@@ -127,7 +128,7 @@ def test_nothing_that_is_stored_quotes_a_title_a_rare_cell_or_an_extreme(tmp_pat
 
 def test_an_arrays_feature_that_one_row_has_or_that_numbers_the_rows_is_zero(tmp_path):
     x = np.column_stack([FRAME.level, ROWS, np.diag(735_100.0 + ROWS)[:, :20]])
-    table = prepare(ArraySource(tmp_path, x, RNG.integers(2, size=200), None, ()), Reading(), Settings())
+    table = prepare(ArraySource(tmp_path, x, RNG.integers(2, size=200), None, ()), Reading(), Options())
     assert {(each.centre, each.scale) for each in table.schema.columns[1:]} == {(0, 1)}
     assert not table.examples.x[table.prior_rows, 1:].any()
     assert "Left out, since it only numbers the rows: column '1'." in table.notes["reading"]
@@ -136,7 +137,7 @@ def test_an_arrays_feature_that_one_row_has_or_that_numbers_the_rows_is_zero(tmp
 @pytest.mark.parametrize("dtype", [bool, int])
 def test_the_names_of_one_hot_columns_that_few_rows_have_are_shown_but_not_stored(dtype):
     people = pd.get_dummies(pd.Series([f"Doe{n}" for n in ROWS // 2]), dtype=dtype)
-    table = prepare(table_of_frame(pd.concat([FRAME, people], axis=1), "X"), Reading(), Settings())
+    table = prepare(table_of_frame(pd.concat([FRAME, people], axis=1), "X"), Reading(), Options())
     assert "Doe" not in json.dumps([table.schema.describe(), table.notes])
     assert all(repr(name) in table.said[-1] for name in people)
 

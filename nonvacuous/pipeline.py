@@ -1,0 +1,186 @@
+"""The one pipeline: a prior, then a posterior, then a certificate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nonvacuous.bounds.inequality import DEFAULT_DELTA
+from nonvacuous.checks.independence import check_independence
+from nonvacuous.core.devices import Devices
+from nonvacuous.core.errors import InputError, check_probability
+from nonvacuous.core.files import Folder
+from nonvacuous.core.hashing import fingerprint
+from nonvacuous.core.randomness import stream, typed_key
+from nonvacuous.inputs.adapters import Model, holds_weights
+from nonvacuous.inputs.examples import Data, Examples, checked_data
+from nonvacuous.inputs.features import input_options
+from nonvacuous.inputs.frames import column_names, data_in_order
+from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.progress import Progress, silent
+from nonvacuous.proof.certify import DEFAULT_TRIALS, certify
+from nonvacuous.proof.counts import Count, Sample
+from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.sampler import Sampler
+from nonvacuous.proof.trials import count_errors
+from nonvacuous.risks.registry import checked_risk
+from nonvacuous.risks.risk import Risk
+from nonvacuous.risks.zero_one import ERROR
+from nonvacuous.runs.folder import Run
+from nonvacuous.runs.resuming import resumable_run
+from nonvacuous.training.fit import fit
+
+_PROBED_ROWS = 1000
+
+
+def prove(
+    model: nn.Module | Callable[[jax.Array], Any],
+    data: Data,
+    *,
+    key: jax.Array,
+    risk: Risk = ERROR,
+    groups: Any = None,
+    delta: float = DEFAULT_DELTA,
+    test: Data | None = None,
+    out: Folder | None = None,
+    progress: Progress = silent,
+    independent: bool = False,
+) -> Run:
+    """Train a stochastic network under a data-free prior, and bound its risk on new examples.
+
+    It calls `Prior.at_init`, `fit` and `certify`. Call those yourself to change their other settings.
+
+    Args:
+        model: A Linen module; or for NNX and Equinox, a function from a key to a fresh module. An instance
+            of those may hold trained weights, and is refused.
+        data: The features and labels, or a source of such pairs with a length and an index.
+        key: Gives the initialisation and all other randomness. Fix it beforehand.
+        risk: What to train for and to bound, from `nonvacuous.risks`.
+        groups: Each row's group, such as its patient, if only the groups are independent.
+        delta: δ, the total probability that the certificate is false.
+        test: Further features and labels. The stochastic network's mean loss on their rows goes into the
+            notes as "test_error". It chooses nothing.
+        out: The run folder to write. The same call then resumes an interrupted run, and loads a finished
+            one. A run of another model, data, key, risk or δ in that folder is refused.
+        progress: Called as training and the trials advance.
+        independent: Your word that the examples, or their groups, are independent. Without it, rows that are
+            seen to be dependent are refused before training. The certificate stores and shows it.
+
+    Returns:
+        The `Run`, with its `certificate`, `posterior` and `history`.
+
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> run = nv.prove(nv.MLP(hidden=(8,)), (x, x[:, 0] > 0), key=jax.random.key(0))
+    >>> run.certificate.bound < 0.2
+    True
+    """
+    risk = checked_risk(risk)
+    check_probability("delta", delta)
+    columns = column_names(data)
+    if not columns:
+        # A source is then read and hashed once for all the steps. A frame keeps the names of its columns.
+        data = checked_data(data)
+    module, prior = _initialised(model, data, key)
+
+    # Whatever can be refused is refused before training.
+    network, examples = trace_on(module, prior.mean, data, prior.frozen, risk=risk)
+    numbered_groups = checked_groups(groups, len(examples.y))
+    check_independence(examples, numbered_groups, risk, independent)
+    if test is not None:
+        test = trace_on(module, prior.mean, data_in_order(test, columns), prior.frozen, risk=risk)[1]
+
+    def train_and_certify(checkpoint: Path | None) -> Run:
+        posterior, history = fit(
+            module,
+            prior,
+            data,
+            key=key,
+            risk=risk,
+            groups=groups,
+            delta=delta,
+            checkpoint=checkpoint,
+            progress=progress,
+        )
+        certificate = certify(
+            module,
+            prior,
+            posterior,
+            data,
+            key=key,
+            risk=risk,
+            groups=groups,
+            delta=delta,
+            progress=progress,
+            independent=independent,
+        )
+        if test is None:
+            return Run(certificate, posterior, history)
+        tested = count_test_errors(module, posterior, test, risk, key)
+        return Run(certificate, posterior, history, notes={"test_error": tested.rate})
+
+    if out is None:
+        return train_and_certify(None)
+    check_one_host()
+    settings = {
+        "data": examples.fingerprint(numbered_groups),
+        "columns": columns,
+        "key": jax.random.key_data(typed_key(key)).tolist(),
+        "model": network.identity.digest,
+        "prior": prior.fingerprint(),
+        "risk": risk.describe(),
+        "loss": _loss_fingerprint(risk, examples, network.outputs) if risk.own else None,
+        "delta": float(delta),
+        "test": None if test is None else test.fingerprint(),
+    }
+    return resumable_run(out, settings, train_and_certify, like=prior.mean)
+
+
+def _initialised(model: Any, data: Data, key: jax.Array) -> tuple[Model, Prior]:
+    """The module to certify, and the prior at its random initialisation."""
+    if isinstance(model, nn.Module):
+        features = checked_data(data)[0]
+        return model, Prior.at_init(model, key, **input_options(features))
+    if holds_weights(model):
+        raise InputError(
+            "An NNX or Equinox module already holds weights, which may have been trained. Pass a function "
+            "that makes a fresh one, such as lambda key: Net(rngs=nnx.Rngs(key)) or lambda key: Net(key=key)."
+        )
+    wanted = "model must be a Linen module, or a function from a key to an NNX or Equinox module"
+    if not callable(model):
+        raise InputError(f"{wanted}, not a {type(model).__name__}.")
+    prior = Prior.at_init(model, key)
+    module = model(key)
+    if not holds_weights(module):
+        raise InputError(f"{wanted}, but this function gives a {type(module).__name__}.")
+    return module, prior
+
+
+def _loss_fingerprint(risk: Risk, examples: Examples, outputs: int) -> str:
+    """Hash a user's own loss at fixed random outputs, since its name stays when its function is edited."""
+    targets = examples.y[:_PROBED_ROWS]
+    probe = np.random.default_rng(0).normal(size=(len(targets), outputs)).astype(np.float32)
+    return fingerprint([risk.clipped(jnp.asarray(probe), targets)])
+
+
+def count_test_errors(model: Model, posterior: Posterior, test: Data, risk: Risk, key: jax.Array) -> Count:
+    """Run Monte Carlo trials of the stochastic network on a test set, with a random stream of their own."""
+    prior = posterior.prior
+    network, examples = trace_on(model, prior.mean, test, prior.frozen, exact=True, risk=risk)
+    sampler = Sampler.of("auto", network, prior)
+    sample = Sample(examples, np.arange(len(examples.y)), risk)
+    return count_errors(sampler, posterior, sample, stream(key, "test"), DEFAULT_TRIALS, Devices.of(None))
+
+
+def check_one_host() -> None:
+    """Refuse `out=` where several hosts would write the one folder."""
+    if jax.process_count() > 1:
+        raise InputError("On several hosts, leave out `out` and let one of them save the run.")
