@@ -49,7 +49,9 @@ def test_the_test_error_is_that_of_whole_draws(saved):
     outputs = jax.jit(jax.vmap(lambda key: SMALL.apply(run.posterior.sample(key), x)))(
         jax.random.split(KEY, 300)
     )
-    assert run.notes["test_error"] == pytest.approx(np.mean((outputs[..., 0] > 0) != y), abs=0.005)
+    assert run.notes["test_error"] == pytest.approx(
+        np.mean((np.asarray(outputs)[..., 0] > 0) != y), abs=0.005
+    )
 
 
 def test_a_finished_run_is_kept(saved, data):
