@@ -36,13 +36,13 @@ from nonvacuous.training.fit import cosine_adam
 from nonvacuous.training.gradients import check_constants_are_frozen
 from nonvacuous.training.loop import Batches, Job, minimise
 from nonvacuous.training.sgd import Score, joined, scored, separated, training_weights
+from nonvacuous.training.tuning import DECAYS, choose_decay
 
 Augment = Callable[[jax.Array, Batch], Batch]
 """(a key, a batch of features) → features of the same shape."""
 
 _RATE, _EPOCHS, _MIN_STEPS, _MAX_STEPS = 3e-3, 30, 1500, 30_000
-_DECAYS = (1.0, 0.1, 10.0)
-# Below this many rows, overfitting matters and training is quick, and every nat of the grid counts.
+# Below this many rows, every nat of the grid counts.
 _FEW_ROWS = 5000
 _PROBED_ROWS = 256
 _LOG_SCALES = (0.01 - WIDEST_LOG_SCALE, WIDEST_LOG_SCALE - 0.01)
@@ -194,24 +194,19 @@ def _train(
         params, (statistics, _), _ = minimise(job._replace(function=function), free, state, progress, folder)
         return joined(start, params, statistics)
 
-    def held_out_loss(number: int) -> float:
+    def held_out_loss(decay: float, kept: Rows, held: Rows) -> float:
         def report(update: Update) -> None:
-            progress(Update("Choosing the decay", number * steps + update.done, len(_DECAYS) * steps, {}))
+            done = DECAYS.index(decay) * steps + update.done
+            progress(Update("Choosing the decay", done, len(DECAYS) * steps, {}))
 
-        units = (
-            np.arange(len(rows))
-            if task.groups is None
-            else np.unique(task.groups[rows], return_inverse=True)[1]
-        )
-        params, held = trained(rows[units % 5 > 0], _DECAYS[number], report, None), rows[units % 5 == 0]
+        params = trained(kept, decay, report, None)
         (x, labels), weights = examples.take(held), task.weights(held)
         return float(
             run_compiled(task.loss_on, params, (x, labels, None if weights is None else weights[held]))
         )
 
     if decay is None:
-        choose = steps and len(rows) < _FEW_ROWS
-        decay = _DECAYS[min(range(len(_DECAYS)), key=held_out_loss) if choose else 0]
+        decay = choose_decay(rows, task.groups, held_out_loss) if steps else DECAYS[0]
     return trained(rows, decay, progress, checkpoint)
 
 

@@ -1,12 +1,12 @@
-"""Fixing the model's size, the prior's variance and Catoni's β on the prior's rows, so that none is charged.
+"""The tuner of learnt priors: the model's size, the weight decay, the prior's variance and Catoni's β.
 
-The functions here are given those rows alone, and the number of the bound's units.
+It is given the prior's rows alone, and the number of the bound's units, so none of its choices is charged.
+Each candidate trains on a part of those rows, and is judged on the rest.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from scipy.special import betaincinv
 
 from nonvacuous.bounds.inequality import MIN_EXAMPLES
 from nonvacuous.core.randomness import stream
+from nonvacuous.core.trees import Params
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.inputs.examples import Examples, Rows
 from nonvacuous.inputs.groups import Groups, among, checked_groups, shares, unit_count
@@ -26,18 +27,23 @@ from nonvacuous.progress import Progress, Update
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.risk import Risk
 
-_DECAYS = (1.0, 0.1, 10.0)
+DECAYS = (1.0, 0.1, 10.0)
+"""The strengths of weight decay toward the initialisation to choose among. The first is the default."""
+
 _LOG_VARIANCES = np.arange(-16.0, -2.0)
 _BETAS = 2 ** (np.arange(64) / 4 - 10)
-_TRAINED_SHARE = 0.7
 # With more rows the decay matters little, and the trial runs would take as long as the real one.
-_FEW_ROWS, _MAX_ROWS, _PROBED_ROWS, _DRAWS = 5000, 20_000, 2000, 8
+_FEW_ROWS = 5000
+_MAX_ROWS = 20_000
+_TRAINED_SHARE = 0.7
+_PROBED_ROWS = 2000
+_DRAWS = 8
 # The prior's noise may add this part of the sampling error to the loss.
 _NOISE_ALLOWED = 0.1
 
 
 class Choices(NamedTuple):
-    """The hidden layers, the pull of `Prior.learn`, the prior's log-variance, and Catoni's β."""
+    """The hidden layers, the weight decay of `Prior.learn`, the prior's log-variance, and Catoni's β."""
 
     hidden: tuple[int, ...]
     decay: float
@@ -46,11 +52,37 @@ class Choices(NamedTuple):
 
     @property
     def grid(self) -> VarianceGrid:
-        return _only(self.log_variance)
+        return _grid_of_one(self.log_variance)
 
 
-def _only(log_variance: float) -> VarianceGrid:
-    return VarianceGrid(top=log_variance + 1, step=1, size=1)
+class _Trial(NamedTuple):
+    """A candidate that has been trained, and its losses on the rows that were held out from it.
+
+    Attributes:
+        score: The mean smooth loss, which tells networks apart on few rows better than the certified one.
+        losses: Each held-out row's certified loss, as a part of its maximum.
+    """
+
+    model: MLP
+    decay: float
+    prior: Prior
+    held: Rows
+    score: float
+    losses: NDArray[Any]
+
+
+class _Stratum(NamedTuple):
+    """A part of the rows that is bounded apart, such as one class under the balanced error.
+
+    Attributes:
+        lost: The total loss of its held-out units.
+        held: Their number.
+        n: How many of the bound's units are expected to be in it.
+    """
+
+    lost: float
+    held: float
+    n: float
 
 
 def choose(
@@ -64,124 +96,188 @@ def choose(
     key: jax.Array,
     progress: Progress,
 ) -> Choices:
-    """Train each candidate on a part of the prior's rows, and keep the one that does best on the rest.
+    """Choose the model and decay with the least held-out loss, and then a variance and a β that suit it.
 
     Args:
-        examples, groups: The prior's rows.
-        outputs, sizes: The MLP's outputs, and the hidden layers to choose among.
-        n, delta: The number of the bound's units, and the δ that its inequality gets.
+        models: The candidates, which have the same outputs. The first wins a tie.
+        examples: The prior's rows.
+        groups: Their groups, if any.
+        risk: What is to be bounded.
+        bound_units: The number of the bound's rows, or of its groups.
+        delta: The δ that the bound's inequality gets.
+        key: Gives the tuner's split, initialisations and noise, by a stream of their own.
+        progress: Called after each trial.
     """
-    n, outputs, sizes = bound_units, models[0].outputs, [model.hidden for model in models]
-    units, key = unit_count(groups, np.arange(len(examples.y))), stream(key, "tuning")
-    if units * (1 - _TRAINED_SHARE) < MIN_EXAMPLES:
-        return Choices(sizes[0], _DECAYS[0], _LOG_VARIANCES[0], _best_beta([(1, 2, n)], delta))
+    if unit_count(groups, np.arange(len(examples.y))) * (1 - _TRAINED_SHARE) < MIN_EXAMPLES:
+        # Too few units could be held out to judge by.
+        beta = _best_beta([_Stratum(lost=1, held=2, n=bound_units)], delta)
+        return Choices(models[0].hidden, DECAYS[0], _LOG_VARIANCES[0], beta)
+    key = stream(key, "tuning")
+    outputs = models[0].outputs
     rows = _sampled(groups, len(examples.y), _MAX_ROWS)
-    examples, groups = (
-        Examples(examples.x[rows], examples.y[rows]),
-        checked_groups(among(groups, rows), len(rows)),
-    )
-    y = risk.targets(examples, len(rows), outputs)
-    candidates = list(itertools.product(sizes, _DECAYS[: 1 if len(rows) >= _FEW_ROWS else None]))
-    training: dict[str, Any] = {
-        "key": key,
-        "risk": risk,
-        "groups": groups,
-        "share": _TRAINED_SHARE,
-        "grid": _only(0),
+    groups = checked_groups(among(groups, rows), len(rows))
+    examples = Examples(examples.x[rows], examples.y[rows])
+    targets = risk.targets(examples, len(rows), outputs)
+
+    decays = decays_for(len(rows))
+    trials: list[_Trial] = []
+    for model in models:
+        start = Prior.at_init(model, key, input_shape=examples.x.shape[1:])
+        for decay in decays:
+            trials.append(_trial(model, start, decay, examples, targets, groups, risk, key))
+            progress(Update("Choosing the model", len(trials), len(models) * len(decays), {}))
+    best = trials[_least([trial.score for trial in trials])]
+
+    strata = _strata(best, targets, groups, risk, bound_units)
+    probed = _sampled(None, len(rows), _PROBED_ROWS)
+    allowed = _NOISE_ALLOWED * _sampling_error(strata)
+    log_variance = _widest_variance(best, Examples(examples.x[probed], targets[probed]), risk, allowed, key)
+    return Choices(best.model.hidden, best.decay, log_variance, _best_beta(strata, delta / len(strata)))
+
+
+def choose_decay(rows: Rows, groups: Groups, held_out_loss: Callable[[float, Rows, Rows], float]) -> float:
+    """Choose the decay alone, for `Prior.learn`, by holding out every fifth unit.
+
+    Args:
+        rows: The prior's rows.
+        groups: The group of every row, the bound's too, if there are any.
+        held_out_loss: Trains with a decay on the first rows, and gives the mean loss on the second.
+    """
+    decays = decays_for(len(rows))
+    if len(decays) == 1:
+        return decays[0]
+    held = _unit_numbers(among(groups, rows), len(rows)) % 5 == 0
+    return decays[_least([held_out_loss(decay, rows[~held], rows[held]) for decay in decays])]
+
+
+def decays_for(rows: int) -> tuple[float, ...]:
+    """The decays that are worth a trial on so many rows."""
+    return DECAYS if rows < _FEW_ROWS else DECAYS[:1]
+
+
+def _least(losses: Sequence[float]) -> int:
+    """The position of the first least loss. NaN counts as the largest."""
+    return int(np.argmin(np.nan_to_num(losses, nan=np.inf, posinf=np.inf)))
+
+
+def _unit_numbers(groups: Groups, rows: int) -> Rows:
+    """Each row's unit, counted from 0."""
+    return np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+
+
+def _sampled(groups: Groups, rows: int, max_rows: int) -> Rows:
+    """About `max_rows` of the rows, in whole groups."""
+    units = _unit_numbers(groups, rows)
+    ranks = np.random.default_rng(0).permutation(units.max() + 1)
+    kept_units = max(len(ranks) * max_rows / rows, 10 * MIN_EXAMPLES)
+    return np.flatnonzero(ranks[units] < kept_units)
+
+
+def _grid_of_one(log_variance: float) -> VarianceGrid:
+    return VarianceGrid(top=log_variance + 1, step=1, size=1)
+
+
+def _trial(
+    model: MLP,
+    start: Prior,
+    decay: float,
+    examples: Examples,
+    targets: NDArray[Any],
+    groups: Groups,
+    risk: Risk,
+    key: jax.Array,
+) -> _Trial:
+    prior = Prior.learn(
+        model,
+        examples,
+        key=key,
+        risk=risk,
+        groups=groups,
+        share=_TRAINED_SHARE,
+        start=start,
+        grid=_grid_of_one(0),
+        decay=decay,
         # The whole table has been checked.
-        "independent": True,
-    }
-    trials: list[tuple[float, int, MLP, Prior, NDArray[Any]]] = []
-    for hidden, decay in candidates:
-        model = MLP(hidden, outputs)
-        prior = Prior.learn(model, examples, decay=decay, **training)
-        held = prior.bound_rows(examples, groups)
-        fitting, losses = map(
-            np.asarray,
-            _losses(model, risk, risk.standardisation(y)[1], prior.mean, examples.x[held], y[held]),
-        )
-        score = np.mean(fitting * risk.trained.row_weights(y[held], among(groups, held)))
-        trials.append((np.nan_to_num(score, nan=np.inf), len(trials), model, prior, losses / risk.maximum))
-        progress(Update("Choosing the model", len(trials), len(candidates), {}))
-    _, best, model, prior, losses = min(trials)
-    strata = _strata(risk, outputs, losses, y, groups, held, n)
-    error, least = (
-        np.mean([(lost + 1) / (seen + 2) for lost, seen, _ in strata]),
-        min(size for *_, size in strata),
+        independent=True,
     )
-    allowed = _NOISE_ALLOWED * math.sqrt(error * (1 - error) / least)
-    probed = _sampled(None, len(y), _PROBED_ROWS)
-    log_variance = _widest_variance(model, risk, prior, Examples(examples.x[probed], y[probed]), allowed, key)
-    return Choices(*candidates[best], log_variance, _best_beta(strata, delta / len(strata)))
-
-
-def _sampled(groups: Groups, rows: int, most: int) -> Rows:
-    """About `most` of the rows, in whole groups."""
-    units = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
-    places = np.random.default_rng(0).permutation(units.max() + 1)
-    return np.flatnonzero(places[units] < max(len(places) * most / rows, 10 * MIN_EXAMPLES))
+    held = prior.bound_rows(examples, groups)
+    target_scale = risk.standardisation(targets)[1]
+    smooth, certified = _losses(model, risk, target_scale, prior.mean, examples.x[held], targets[held])
+    score = np.mean(np.asarray(smooth) * risk.trained.row_weights(targets[held], among(groups, held)))
+    return _Trial(model, decay, prior, held, float(score), np.asarray(certified) / risk.maximum)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _losses(model: MLP, risk: Risk, scale: float, params: Any, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
-    """Each row's smooth loss, by which few rows tell networks apart better, and its certified loss."""
+def _losses(
+    model: MLP, risk: Risk, target_scale: float, params: Params, x: Any, y: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's smooth loss, and its certified loss."""
     outputs = jnp.asarray(model.apply(params, x))
-    return risk.trained.fitting_losses(outputs, y, scale), risk.clipped(outputs, y)
+    return risk.trained.fitting_losses(outputs, y, target_scale), risk.clipped(outputs, y)
 
 
-def _strata(
-    risk: Risk, outputs: int, losses: NDArray[Any], y: NDArray[Any], groups: Groups, held: Rows, n: int
-) -> list[tuple[float, float, float]]:
-    """For each part that is bounded apart: the held-out loss and units, and the bound's expected units."""
-    parts = [y == label for label in range(max(2, outputs))] if risk.by_class else [risk.counted(y)]
-    strata, units = [], unit_count(groups, np.arange(len(y)))
-    for part in parts:
-        weights = shares(among(groups, held[part[held]]), int(part[held].sum()))
-        expected = max(MIN_EXAMPLES, n * unit_count(groups, np.flatnonzero(part)) / units)
-        strata.append((float(weights @ np.minimum(losses[part[held]], 1)), float(weights.sum()), expected))
+def _strata(trial: _Trial, targets: NDArray[Any], groups: Groups, risk: Risk, n: int) -> list[_Stratum]:
+    if risk.by_class:
+        parts = [targets == label for label in range(max(2, trial.model.outputs))]
+    else:
+        parts = [risk.counted(targets)]
+    units = unit_count(groups, np.arange(len(targets)))
+    strata = []
+    for in_part in parts:
+        held_in_part = in_part[trial.held]
+        weights = shares(among(groups, trial.held[held_in_part]), int(held_in_part.sum()))
+        lost = weights @ np.minimum(trial.losses[held_in_part], 1)
+        expected = n * unit_count(groups, np.flatnonzero(in_part)) / units
+        strata.append(_Stratum(float(lost), float(weights.sum()), max(MIN_EXAMPLES, expected)))
     return strata
 
 
-def _best_beta(strata: Sequence[tuple[float, float, float]], delta: float) -> float:
+def _sampling_error(strata: Sequence[_Stratum]) -> float:
+    """The standard error of the mean loss on the bound's smallest stratum, by Laplace's rule."""
+    error = np.mean([(stratum.lost + 1) / (stratum.held + 2) for stratum in strata])
+    return math.sqrt(error * (1 - error) / min(stratum.n for stratum in strata))
+
+
+def _best_beta(strata: Sequence[_Stratum], delta: float) -> float:
     """The β with the least mean bound, over the errors that the held-out losses leave likely."""
     total = np.zeros(len(_BETAS))
-    for lost, seen, n in strata:
-        errors = betaincinv(lost + 0.5, max(seen - lost, 0) + 0.5, np.linspace(0.05, 0.95, 10))[:, None]
-        total += np.mean(np.expm1(-_BETAS * errors + math.log(delta) / n) / np.expm1(-_BETAS), axis=0)
+    for lost, held, n in strata:
+        # These are ten quantiles of the error's posterior under Jeffreys's prior.
+        errors = betaincinv(lost + 0.5, max(held - lost, 0) + 0.5, np.linspace(0.05, 0.95, 10))
+        catoni_bounds = np.expm1(-_BETAS * errors[:, None] + math.log(delta) / n) / np.expm1(-_BETAS)
+        total += catoni_bounds.mean(axis=0)
     return float(f"{_BETAS[total.argmin()]:.3g}")
 
 
-def _widest_variance(
-    model: MLP, risk: Risk, prior: Prior, examples: Examples, allowed: float, key: jax.Array
-) -> float:
+def _widest_variance(trial: _Trial, examples: Examples, risk: Risk, allowed: float, key: jax.Array) -> float:
     """The largest log-variance whose noise adds little loss. A wider prior lets a posterior move further."""
-    leaves, structure = jax.tree.flatten(prior.mean)
+    prior = trial.prior
     # A regression's prior has its target's units in its scales and its grid.
-    scales = [
-        math.exp(prior.grid.highest / 2) * np.asarray((prior.scales or {}).get(at, 1))
-        for at in range(len(leaves))
-    ]
+    leaves, structure = jax.tree.flatten(prior.mean)
+    deviation = math.exp(prior.grid.highest / 2)
+    scales = [deviation * np.asarray((prior.scales or {}).get(leaf, 1)) for leaf in range(len(leaves))]
     weights = risk.trained.row_weights(examples.y, None) / len(examples.y) / risk.maximum
     losses = np.asarray(
-        _noisy_losses(model, risk, prior.mean, jax.tree.unflatten(structure, scales), *examples, weights, key)
+        _noisy_losses(trial.model, risk, prior.mean, structure.unflatten(scales), examples, weights, key)
     )
-    harmless = np.cumprod(losses <= losses[0] + allowed)
-    return float(_LOG_VARIANCES[max(harmless.sum() - 1, 0)])
+    # A variance counts as harmless only if all the smaller ones are too.
+    harmless = np.cumprod(losses <= losses[0] + allowed).sum()
+    return float(_LOG_VARIANCES[max(harmless - 1, 0)])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _noisy_losses(
-    model: MLP, risk: Risk, mean: Any, scales: Any, x: Any, y: Any, weights: Any, key: jax.Array
+    model: MLP, risk: Risk, mean: Params, scales: Params, examples: Examples, weights: Any, key: jax.Array
 ) -> jax.Array:
     """For each variance, the mean loss of the same few draws, in pairs of opposite sign."""
-    flat, rebuilt = ravel_pytree(mean)
-    spread = ravel_pytree(jax.tree.map(lambda leaf, scale: jnp.ones_like(leaf) * scale, mean, scales))[0]
+    flat_mean, unflatten = ravel_pytree(mean)
+    flat_scales = ravel_pytree(jax.tree.map(lambda leaf, scale: jnp.ones_like(leaf) * scale, mean, scales))[0]
 
-    def loss(trial: tuple[jax.Array, jax.Array]) -> jax.Array:
-        deviation, draw = trial
-        noise = jax.random.normal(jax.random.fold_in(key, draw // 2), flat.shape, flat.dtype)
-        params = rebuilt(flat + (-1) ** draw * deviation * spread * noise)
-        return jnp.dot(weights, risk.clipped(jnp.asarray(model.apply(params, x)), y))
+    def loss(deviation_and_draw: tuple[jax.Array, jax.Array]) -> jax.Array:
+        deviation, draw = deviation_and_draw
+        noise = jax.random.normal(jax.random.fold_in(key, draw // 2), flat_mean.shape, flat_mean.dtype)
+        params = unflatten(flat_mean + (-1) ** draw * deviation * flat_scales * noise)
+        return jnp.dot(weights, risk.clipped(jnp.asarray(model.apply(params, examples.x)), examples.y))
 
     deviations = np.repeat(np.exp(_LOG_VARIANCES / 2), _DRAWS).astype(np.float32)
     draws = np.tile(np.arange(_DRAWS, dtype=np.int32), len(_LOG_VARIANCES))
