@@ -20,9 +20,9 @@ from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.randomness import stream, typed_key
 from nonvacuous.inputs.adapters import Model, holds_weights
 from nonvacuous.inputs.examples import Data, Examples, checked_data
-from nonvacuous.inputs.features import input_options
 from nonvacuous.inputs.frames import column_names, data_in_order
 from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.inputs.parameters import input_options
 from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.certify import DEFAULT_TRIALS, certify
 from nonvacuous.proof.counts import Count, Sample

@@ -1,6 +1,7 @@
 """Using a certified predictor: on the host a chunk at a time, or inside the caller's own compiled code."""
 
-import contextlib
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ import numpy as np
 
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import stream
+from nonvacuous.core.tracing import holds_tracers
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Examples
-from nonvacuous.inputs.features import Batch, Features, checked_inputs, example_of, row_count
+from nonvacuous.inputs.features import Batch, Features, checked_inputs, example_of, is_one_array, row_count
 from nonvacuous.inputs.frames import in_order
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.proof.network import Network, batch_logits, check_network, check_outputs, trace
@@ -25,9 +27,6 @@ from nonvacuous.proof.trials import chunk_shape, chunks, even_share, rows_at_onc
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-
-# A longer list of arrays is a list of rows.
-_MAX_LEAVES = 32
 
 
 class Uncertified(NamedTuple):
@@ -57,6 +56,7 @@ def predict(
         model: The model that was certified.
         posterior: From `fit`, or a loaded run's.
         x: Features, with one example to a row. A frame's columns are matched by name to those of training.
+            A list of arrays of one shape and type is a list of rows; a tuple of arrays is a pytree.
         key: Use a new one for each call, or the calls share their noise.
         risk: The one that was certified. It says what the outputs stand for.
         frequencies: Draw so many times for each example, and return how often it got each class.
@@ -65,6 +65,12 @@ def predict(
         Each example's class number; for a regression, its value; for a custom risk, its outputs.
         With `frequencies`, an `Uncertified`.
 
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> posterior, _ = nv.fit(model, prior, (x, x[:, 0] > x[:, 1]), key=key, steps=300)
     >>> nv.predict(model, posterior, [[1, -1, 0, 0], [-1.0, 1, 0, 0]], key=key).tolist()
     [1, 0]
     """
@@ -72,112 +78,115 @@ def predict(
         check_count("frequencies", frequencies, maximum=2**24)
         if not checked_risk(risk).classifies:
             raise InputError(f"frequencies= counts classes, which the risk {risk.name!r} does not have.")
-    if not (isinstance(posterior, Posterior) and _holds_tracers(posterior)):
+    if not (isinstance(posterior, Posterior) and holds_tracers(posterior)):
         with jax.ensure_compile_time_eval():
             checked_posterior(posterior)
     x = in_order(x, posterior.columns)
-    compiled = _is_compiled(posterior, x, key)
-    draw = posterior.prior.mean if compiled else posterior.probe()
-    network, x = _traced(model, posterior.prior, draw, x, risk, compiled)
-    sampler, noise = Sampler.of("auto", network, posterior.prior), stream(key, "predict")
-    posterior = sampler.arranged(posterior)
+    is_compiled = _is_compiled(posterior, x, key)
+    weights = posterior.prior.mean if is_compiled else posterior.probe()
+    network, x = _network_and_features(model, posterior.prior, weights, x, risk, is_compiled)
+    sampler = Sampler.of("auto", network, posterior.prior)
+    arranged = sampler.arranged(posterior)
+    noise_key = stream(key, "predict")
 
-    def answer(x: Batch, place: int) -> Any:
+    def answer(batch: Batch, chunk_index: int) -> Any:
         if frequencies is None:
-            return risk.predictions(_drawn(sampler, posterior, x, noise, place))
-        return _frequencies(sampler, posterior, x, jax.random.fold_in(noise, place), frequencies)
+            return risk.predictions(_sampled_logits(sampler, arranged, batch, noise_key, chunk_index))
+        chunk_key = jax.random.fold_in(noise_key, chunk_index)
+        return _frequencies(sampler, arranged, batch, chunk_key, frequencies)
 
-    _, most = chunk_shape(sampler, posterior, 1, jax.default_backend())
-    answers = _withheld(answer(x, 0), x) if compiled else _in_chunks(answer, x, most)
+    if is_compiled:
+        answers = _only_for_finite_rows(answer(x, 0), x)
+    else:
+        _, max_rows = chunk_shape(sampler, arranged, 1, jax.default_backend())
+        answers = _in_chunks(answer, x, max_rows)
     return answers if frequencies is None else Uncertified(answers)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _drawn(sampler: Sampler, posterior: Posterior, x: Batch, key: jax.Array, place: int) -> jax.Array:
-    key = jax.random.fold_in(key, place)
-    if not (jax.export.is_symbolic_dim(row_count(x)) and sampler.network.convolves):
-        return sampler.independent(posterior, x, key, 1)[0]
-
-    def one(row: tuple[Batch, jax.Array]) -> jax.Array:
-        return sampler.independent(posterior, jax.tree.map(lambda leaf: leaf[None], row[0]), row[1], 1)[0, 0]
-
-    # A convolution with a kernel for each example needs their number, so here they take turns.
-    return jnp.asarray(jax.lax.map(one, (x, jax.random.split(key, row_count(x)))))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _frequencies(sampler: Sampler, posterior: Posterior, x: Batch, key: jax.Array, draws: int) -> jax.Array:
-    def add(number: int, counts: jax.Array) -> jax.Array:
-        return counts + _votes(_drawn(sampler, posterior, x, key, number))
-
-    none = jnp.zeros((row_count(x), max(2, sampler.network.outputs)), jnp.float32)
-    return jnp.asarray(jax.lax.fori_loop(0, draws, add, none) / jnp.float32(draws))
-
-
-def _votes(logits: jax.Array) -> jax.Array:
-    return jax.nn.one_hot(ERROR.predictions(logits), max(2, logits.shape[1]), dtype=jnp.float32)
 
 
 def plain_predictions(model: Model, prior: Prior, networks: Sequence[Params], x: Any, risk: Risk) -> Any:
     """One ordinary network's answers, or the hard vote of several. A tied vote goes to the lowest class."""
-    compiled = _is_compiled(networks, x)
-    network, x = _traced(model, prior, networks[0], x, risk, compiled)
+    is_compiled = _is_compiled(networks, x)
+    network, x = _network_and_features(model, prior, networks[0], x, risk, is_compiled)
 
-    def answer(x: Batch, place: int) -> jax.Array:
-        logits = (batch_logits(network, jax.tree.leaves(params), x) for params in networks)
+    def answer(batch: Batch, chunk_index: int) -> jax.Array:
+        logits = (batch_logits(network, jax.tree.leaves(params), batch) for params in networks)
         if len(networks) == 1:
             return risk.predictions(next(logits))
-        return jnp.asarray(functools.reduce(jnp.add, map(_votes, logits)).argmax(axis=1), jnp.int32)
+        votes = functools.reduce(jnp.add, map(_one_hot_answers, logits))
+        return jnp.asarray(votes.argmax(axis=1), jnp.int32)
 
-    if compiled:
-        return _withheld(answer(x, 0), x)
+    if is_compiled:
+        return _only_for_finite_rows(answer(x, 0), x)
     return _in_chunks(answer, x, rows_at_once(network, jax.default_backend()))
 
 
-def _withheld(answers: jax.Array, x: Batch) -> jax.Array:
+def _is_compiled(*arguments: Any) -> bool:
+    """Whether a JAX transformation is tracing this call. Under `jit`, even a new constant is a tracer."""
+    return holds_tracers(jax.device_put(np.float32(0))) or holds_tracers(arguments)
+
+
+def _network_and_features(
+    model: Model, prior: Prior, params: Params, x: Any, risk: Risk, is_compiled: bool
+) -> tuple[Network, Features]:
+    """Check the features and trace the model on them. Compiled code skips the checks that need values."""
+    # A list or tuple may hold the features of several encoders, of which the prior names one.
+    check_same_encoder(prior.pretrained, model, None if isinstance(x, list | tuple) else x)
+    features = _stacked_rows(x) if holds_tracers(x) else checked_inputs(x)
+    network = trace(model, params, example_of(features), prior.frozen, exact=True)
+    check_outputs(network, risk)
+    if not is_compiled:
+        check_network(model, prior, params, network, features)
+    return network, features
+
+
+def _stacked_rows(x: Any) -> Batch:
+    """Traced features, with each list of rows as one array."""
+    return jax.tree.map(jnp.asarray, x, is_leaf=lambda node: is_one_array(node, None))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sampled_logits(
+    sampler: Sampler, posterior: Posterior, x: Batch, key: jax.Array, index: int
+) -> jax.Array:
+    """Each example's logits under weights of its own, from the key's stream number `index`."""
+    key = jax.random.fold_in(key, index)
+    if not (jax.export.is_symbolic_dim(row_count(x)) and sampler.network.convolves):
+        return sampler.independent(posterior, x, key, 1)[0]
+
+    def one_example(example_and_key: tuple[Any, jax.Array]) -> jax.Array:
+        example, own_key = example_and_key
+        batch = jax.tree.map(lambda leaf: leaf[None], example)
+        return sampler.independent(posterior, batch, own_key, 1)[0, 0]
+
+    # A convolution with a kernel for each example needs their number, which `jax.export` leaves open.
+    return jnp.asarray(jax.lax.map(one_example, (x, jax.random.split(key, row_count(x)))))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _frequencies(sampler: Sampler, posterior: Posterior, x: Batch, key: jax.Array, draws: int) -> jax.Array:
+    def add_draw(index: int, counts: jax.Array) -> jax.Array:
+        return counts + _one_hot_answers(_sampled_logits(sampler, posterior, x, key, index))
+
+    zeros = jnp.zeros((row_count(x), max(2, sampler.network.outputs)), jnp.float32)
+    return jnp.asarray(jax.lax.fori_loop(0, draws, add_draw, zeros) / jnp.float32(draws))
+
+
+def _one_hot_answers(logits: jax.Array) -> jax.Array:
+    return jax.nn.one_hot(ERROR.predictions(logits), max(2, logits.shape[1]), dtype=jnp.float32)
+
+
+def _only_for_finite_rows(answers: jax.Array, x: Batch) -> jax.Array:
     """Put −1 or NaN for the answer to a row that is not finite, as compiled code cannot raise an error."""
     by_leaf = [jnp.isfinite(leaf).all(axis=range(1, leaf.ndim)) for leaf in jax.tree.leaves(x)]
     is_finite = jnp.expand_dims(functools.reduce(jnp.logical_and, by_leaf), range(1, answers.ndim))
-    return jnp.where(is_finite, answers, jnp.nan if jnp.issubdtype(answers.dtype, jnp.floating) else -1)
+    no_answer = jnp.nan if jnp.issubdtype(answers.dtype, jnp.floating) else -1
+    return jnp.where(is_finite, answers, no_answer)
 
 
-def _holds_tracers(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def _is_compiled(*arguments: Any) -> bool:
-    """Whether a JAX transformation is tracing this call. Under `jit`, even a constant's sum is traced."""
-    return _holds_tracers(jax.device_put(np.float32(0))) or _holds_tracers(arguments)
-
-
-def _traced(
-    model: Model, prior: Prior, params: Params, x: Any, risk: Risk, compiled: bool
-) -> tuple[Network, Features]:
-    """Trace the model on these features. Without labels, only it can tell a pytree from a list of rows."""
-    # A list or tuple may hold the features of several encoders, of which the prior names one.
-    check_same_encoder(prior.pretrained, model, None if isinstance(x, list | tuple) else x)
-
-    def attempt(rows: int | None) -> tuple[Network, Features]:
-        inputs = x if _holds_tracers(x) else checked_inputs(x, rows)
-        network = trace(model, params, example_of(inputs), prior.frozen, exact=True)
-        check_outputs(network, risk)
-        if not compiled:
-            check_network(model, prior, params, network, inputs)
-        return network, inputs
-
-    if not isinstance(x, list | tuple):
-        return attempt(None)
-    if len(x) > _MAX_LEAVES:
-        return attempt(len(x))
-    try:
-        return attempt(None)
-    except InputError:
-        with contextlib.suppress(InputError):
-            return attempt(len(x))
-        raise
-
-
-def _in_chunks(answer: Callable[[Batch, int], jax.Array], x: Features, most: int) -> Any:
+def _in_chunks(answer: Callable[[Batch, int], jax.Array], x: Features, max_rows: int) -> Any:
     n = row_count(x)
-    pieces = chunks(Examples(x, np.zeros(n, np.int8)), np.arange(n), even_share(n, most))
-    return np.concatenate([answer(chunk.x, place) for place, chunk in enumerate(pieces)])[:n]
+    unlabelled = Examples(x, np.zeros(n, np.int8))
+    pieces = chunks(unlabelled, np.arange(n), even_share(n, max_rows))
+    answers = [answer(chunk.x, index) for index, chunk in enumerate(pieces)]
+    # The last chunk is padded to the others' size.
+    return np.concatenate(answers)[:n]

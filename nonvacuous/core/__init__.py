@@ -1,3 +1,3 @@
-"""What every other package uses: errors, files, hashes, keys, devices, pytrees and examples."""
+"""Plumbing that every other part uses: errors, files, hashes, keys, devices and pytrees."""
 
 __version__ = "0.3.0"

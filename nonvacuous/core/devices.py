@@ -29,9 +29,10 @@ class Devices:
 
     @classmethod
     def of(cls, devices: DeviceList) -> Self:
+        """Check an argument `devices=`."""
         chosen = jax.devices() if devices is None else devices
-        listed = isinstance(chosen, list | tuple) and all(isinstance(each, jax.Device) for each in chosen)
-        if not (listed and 0 < len(chosen) == len(set(chosen))):
+        is_list = isinstance(chosen, list | tuple) and all(isinstance(each, jax.Device) for each in chosen)
+        if not (is_list and 0 < len(chosen) == len(set(chosen))):
             raise InputError(f"devices must list distinct devices from jax.devices(), not {devices!r}.")
         hosts = {each.process_index for each in chosen}
         if hosts not in ({jax.process_index()}, set(range(jax.process_count()))):
@@ -64,7 +65,7 @@ class Devices:
         return self._put(tree, PartitionSpec())
 
     def shard(self, tree: Tree) -> Tree:
-        """Each device gets its share of the first axis, which must divide evenly."""
+        """Give each device its share of the first axis, which must divide evenly."""
         return self._put(tree, PartitionSpec("rows"))
 
     def whole(self, tree: Tree) -> Tree:
@@ -82,26 +83,29 @@ class Devices:
         encoded = text.encode()
         arrays, size = multihost_utils.broadcast_one_to_all((arrays, np.int32(len(encoded))))
         padded = np.frombuffer(encoded.ljust(size)[:size], np.uint8)
-        return arrays, np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8).tobytes().decode()
+        received = np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8)
+        return arrays, received.tobytes().decode()
 
     def check_same_on_all_hosts(self, facts: Mapping[str, object]) -> None:
         """Refuse arguments that differ between hosts. Each passing its own rows would make n untrue."""
-        if self.spans_hosts:
-            digests = [list(hashlib.sha256(repr(fact).encode()).digest()) for fact in facts.values()]
-            gathered = multihost_utils.process_allgather(np.array(digests, np.int32))
-            for name, agrees in zip(facts, (gathered == gathered[0]).all(axis=(0, 2)), strict=True):
-                if not agrees:
-                    raise InputError(f"Every host must pass the same arguments, but the {name} differs.")
+        if not self.spans_hosts:
+            return
+        digests = [list(hashlib.sha256(repr(fact).encode()).digest()) for fact in facts.values()]
+        by_host = multihost_utils.process_allgather(np.array(digests, np.int32))
+        agreements = (by_host == by_host[0]).all(axis=(0, 2))
+        for name, agrees in zip(facts, agreements, strict=True):
+            if not agrees:
+                raise InputError(f"Every host must pass the same arguments, but the {name} differs.")
 
     def _constrain(self, tree: Tree, spec: PartitionSpec) -> Tree:
         constrained: Tree = jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, spec))
         return constrained
 
     def _put(self, tree: Tree, spec: PartitionSpec) -> Tree:
+        sharding = NamedSharding(self.mesh, spec)
+
         def put(array: Any) -> jax.Array:
-            return jax.make_array_from_callback(
-                array.shape, NamedSharding(self.mesh, spec), array.__getitem__
-            )
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
         return with_keys_of(tree, jax.tree.map(put, to_host(tree)))
 
@@ -118,9 +122,9 @@ def with_keys_of(like: Tree, plain: Tree) -> Tree:
     """Undo what `to_host` did to the random keys of `like`."""
 
     def restore(original: Any, leaf: Any) -> Any:
-        return (
-            jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(original)) if _is_key(original) else leaf
-        )
+        if not _is_key(original):
+            return leaf
+        return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(original))
 
     restored: Tree = jax.tree.map(restore, like, plain)
     return restored

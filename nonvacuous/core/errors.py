@@ -23,11 +23,13 @@ class DivergenceError(NonvacuousError, ArithmeticError):
 
 
 def check_probability(name: str, value: float) -> None:
+    """Refuse anything but a number strictly between 0 and 1."""
     if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
         raise InputError(f"{name} must lie strictly between 0 and 1, not {value!r}.")
 
 
 def check_count(name: str, value: int, minimum: int = 1, maximum: int = 2**53) -> None:
+    """Refuse anything but a whole number in this range."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     if value > maximum:
@@ -35,9 +37,10 @@ def check_count(name: str, value: int, minimum: int = 1, maximum: int = 2**53) -
 
 
 def checked_amount(name: str, value: Any) -> float:
-    """Convert a positive amount to a float. The limits keep it and its square clear of float32's."""
+    """Convert a positive amount to a float. Within its limits, it and its square are normal in float32."""
     number = value.item() if getattr(value, "shape", None) == () else value
-    if isinstance(number, bool) or not (isinstance(number, numbers.Real) and 1e-15 <= float(number) <= 1e15):
+    is_real = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not (is_real and 1e-15 <= float(number) <= 1e15):
         raise InputError(f"{name} must be a positive number, from 1e-15 to 1e15, not {value!r}.")
     return float(number)
 
@@ -49,28 +52,30 @@ def check_flag(name: str, value: object) -> None:
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse anything but one of these names."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
 
 
-def abridged(names: Sequence[str], most: int) -> str:
-    """Join the first `most` names with commas, and count the rest."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def abridged(names: Sequence[str], max_shown: int) -> str:
+    """Join the first names with commas, and count the rest."""
+    shown = ", ".join(names[:max_shown])
+    hidden = len(names) - max_shown
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def printable(text: str) -> str:
     """Escape line breaks and a terminal's control codes."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether Python or XLA failed to allocate."""
-    from_xla = isinstance(error, RuntimeError) and re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
-    return isinstance(error, MemoryError) or bool(from_xla)
+    if isinstance(error, RuntimeError):
+        return bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
+    return isinstance(error, MemoryError)
 
 
 def first_line(error: BaseException) -> str:
@@ -80,4 +85,5 @@ def first_line(error: BaseException) -> str:
     """
     if is_out_of_memory(error):
         raise error
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

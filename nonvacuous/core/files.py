@@ -25,10 +25,7 @@ def write_whole(folder: Path, files: Mapping[str, bytes], stale: Collection[str]
             for name, contents in files.items():
                 for left_by_a_kill in folder.glob(f".{name}.????????.part"):
                     left_by_a_kill.unlink()
-                with staged[name].open("xb") as file:
-                    file.write(contents)
-                    file.flush()
-                    os.fsync(file.fileno())
+                _write_to_disk(staged[name], contents)
             if len(files) > 1:
                 (folder / list(files)[-1]).unlink(missing_ok=True)
             for name in stale:
@@ -39,6 +36,13 @@ def write_whole(folder: Path, files: Mapping[str, bytes], stale: Collection[str]
             for path in staged.values():
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+
+def _write_to_disk(path: Path, contents: bytes) -> None:
+    with path.open("xb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

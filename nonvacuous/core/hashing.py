@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from nonvacuous.core import __version__
 
-_BLOCK = 1 << 20
-# As a part of an array's length.
+_BLOCK_ENTRIES = 1 << 20
+# The most that rounding moves a sketch, as a share of its array's length.
 _ROUNDING = 1e-4
 
 
@@ -26,13 +26,14 @@ def fingerprint(arrays: Iterable[Any], digest: Any = None) -> str:
         digest.update(header(array.dtype, array.shape))
         # In blocks, so that no array is copied whole.
         rows = np.atleast_1d(array)
-        step = max(1, _BLOCK // max(1, math.prod(rows.shape[1:])))
+        step = max(1, _BLOCK_ENTRIES // max(1, math.prod(rows.shape[1:])))
         for start in range(0, len(rows), step):
             digest.update(contents(rows[start : start + step]))
     return str(digest.hexdigest())
 
 
 def header(dtype: np.dtype[Any], shape: Sequence[int]) -> bytes:
+    """What is hashed before an array's contents."""
     return f"{dtype.name}{list(shape)}".encode()
 
 
@@ -61,8 +62,9 @@ def sketches_agree(first: Sequence[float] | None, second: Sequence[float] | None
     """Whether two sketches are of the same arrays, up to rounding."""
     if first is None or second is None or len(first) != len(second):
         return False
-    ours, theirs = np.reshape(first, (-1, 3)), np.reshape(second, (-1, 3))
-    return bool((np.abs(ours - theirs) <= _ROUNDING * ours[:, :1]).all())
+    differences = np.abs(np.subtract(first, second)).reshape(-1, 3)
+    lengths = np.reshape(first, (-1, 3))[:, :1]
+    return bool((differences <= _ROUNDING * lengths).all())
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from nonvacuous.core.errors import InputError, check_choice
 from nonvacuous.core.trees import Params
 from nonvacuous.deterministic import coding
 from nonvacuous.deterministic.coding import Code, Quantised
-from nonvacuous.inputs.adapters import changed_frozen, leaves_like
+from nonvacuous.inputs.parameters import changed_frozen, leaves_like
 from nonvacuous.proof.certificate import Figures, Whole
 from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks
 from nonvacuous.proof.prior import Prior

@@ -26,10 +26,12 @@ from nonvacuous.deterministic.surrogate import (
     checked_unlabelled,
     shaped_as,
 )
-from nonvacuous.inputs.adapters import Model, checked_variables, describe_model, module_of
+from nonvacuous.inputs.adapters import Model, module_of
+from nonvacuous.inputs.description import describe_model
 from nonvacuous.inputs.examples import Data
 from nonvacuous.inputs.features import Features, example_of, row_count
 from nonvacuous.inputs.frames import column_names, data_in_order, in_order
+from nonvacuous.inputs.parameters import checked_variables
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.models.registry import rebuild
 from nonvacuous.progress import Progress, silent

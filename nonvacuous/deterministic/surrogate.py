@@ -21,8 +21,9 @@ from nonvacuous.core.errors import InputError
 from nonvacuous.core.hashing import versions
 from nonvacuous.core.randomness import stream
 from nonvacuous.inputs.adapters import Model
+from nonvacuous.inputs.description import describe_example, in_words
 from nonvacuous.inputs.examples import NO_CLASS, Examples
-from nonvacuous.inputs.features import Features, checked_inputs, describe_example, example_of, in_words
+from nonvacuous.inputs.features import Features, checked_inputs, example_of
 from nonvacuous.inputs.frames import in_order
 from nonvacuous.proof.certificate import Figures
 from nonvacuous.proof.counts import Count, Sample

@@ -13,20 +13,12 @@ from scipy.sparse import issparse
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.hashing import checksum, contents, fingerprint, header
 from nonvacuous.core.trees import paths
-from nonvacuous.inputs.features import (
-    Features,
-    IndexedDataset,
-    blocks,
-    checked_inputs,
-    example_of,
-    first_unfit,
-    is_source,
-    rows_of,
-    taken,
-)
+from nonvacuous.inputs.arrays import first_unfit, rows_of
+from nonvacuous.inputs.features import Features, blocks, checked_inputs, example_of, row_count, taken
+from nonvacuous.inputs.indexed import IndexedDataset, is_indexed
 
 Data = Any
-"""A pair of features and labels, with one example to a row; or a source of such pairs."""
+"""A pair of features and labels, with one example to a row; or an indexed dataset of such pairs."""
 
 NO_CLASS = -(2**31)
 """In `Examples`, the label of a class that the model has no output for. Every prediction of it is wrong."""
@@ -45,34 +37,40 @@ class Examples(NamedTuple):
     y: NDArray[Any]
 
     def take(self, rows: slice | NDArray[np.integer]) -> "Examples":
+        """Read these rows into memory."""
         return Examples(taken(self.x, rows), self.y[rows])
 
     def fingerprint(self, groups: NDArray[np.int32] | None = None) -> str:
         """Hash the features as dense arrays in their working types, then the labels and any groups."""
+        rest = [self.y] if groups is None else [self.y, groups]
+        return fingerprint(rest, self._features_digest())
+
+    def _features_digest(self) -> Any:
         example = example_of(self.x)
-        shapes = [header(leaf.dtype, (len(self.y), *leaf.shape)) for leaf in jax.tree.leaves(example)]
-        digests, rest = list(map(hashlib.sha256, shapes)), [self.y, *([] if groups is None else [groups])]
+        headers = [header(leaf.dtype, (len(self.y), *leaf.shape)) for leaf in jax.tree.leaves(example)]
+        digests = [hashlib.sha256(each) for each in headers]
         for block in blocks(self.x):
             for digest, leaf in zip(digests, jax.tree.leaves(block), strict=True):
                 digest.update(contents(leaf))
         if isinstance(example, jax.ShapeDtypeStruct):
-            return fingerprint(rest, digests[0])
-        leaves = list(zip(paths(example), (digest.hexdigest() for digest in digests), strict=True))
-        return fingerprint(rest, hashlib.sha256(checksum(leaves).encode()))
+            return digests[0]
+        by_path = [(path, digest.hexdigest()) for path, digest in zip(paths(example), digests, strict=True)]
+        return hashlib.sha256(checksum(by_path).encode())
 
 
 def checked_data(data: Data) -> tuple[Features, Any]:
-    """The checked features, and the labels as they were given."""
-    if not (isinstance(data, tuple | list) and len(data) == 2):
-        if isinstance(data, tuple) or hasattr(data, "__array__") or issparse(data) or not is_source(data):
-            raise InputError(
-                "data must be a pair (features, labels), or a source of such pairs with a length and an "
-                f"index, not {type(data).__name__}."
-            )
-        source = IndexedDataset(data, labelled=True)
-        return source, rows_of("labels", source.labels)
-    x, labels = data
-    x = checked_inputs(x, (getattr(labels, "shape", None) or [operator.length_hint(labels)])[0])
+    """The checked features, and the labels as they were given. Only a risk can check those."""
+    if not is_pair(data):
+        dataset = _labelled_dataset(data)
+        return dataset, rows_of("labels", dataset.labels)
+    given, labels = data
+    count = label_count(labels)
+    x = checked_inputs(given, count)
+    if isinstance(x, list | tuple) and row_count(x) != count:
+        raise InputError(
+            f"There are {count} labels, but the features are a {type(x).__name__} of {len(x)} arrays with "
+            f"{row_count(x)} rows each. Give one item for each label, or arrays with one row for each."
+        )
     return Examples(x, labels) if isinstance(data, Examples) else (x, labels)
 
 
@@ -80,31 +78,59 @@ def checked_features(data: Data) -> Features:
     return checked_data(data)[0]
 
 
-def numeric_targets(labels: Any, rows: int, dtype: Any = None) -> NDArray[Any]:
-    """The labels, as they are or in `dtype`, if there is a row of finite numbers for each example."""
-    y = np.asarray(_rows(labels, rows), dtype)
-    if (where := first_unfit(y)) is not None:
-        raise InputError(f"The target in row {where[0]} is {y[where]}, which is not a finite 32-bit number.")
-    return y
+def is_pair(data: Data) -> bool:
+    """Whether it is (features, labels), and not a dataset of examples."""
+    return isinstance(data, tuple | list) and len(data) == 2
 
 
-def _rows(labels: Any, rows: int) -> NDArray[Any]:
-    if len(y := rows_of("labels", labels)) != rows:
-        raise InputError(f"There are {rows} rows of features, but the labels have shape {y.shape}.")
-    return y
+def label_count(labels: Any) -> int:
+    """How many rows the labels have, before they are checked; 0 if they have no length."""
+    shape = getattr(labels, "shape", ())
+    return shape[0] if shape else operator.length_hint(labels)
+
+
+def _labelled_dataset(data: Data) -> IndexedDataset:
+    is_array = hasattr(data, "__array__") or issparse(data)
+    if is_array or isinstance(data, tuple) or not is_indexed(data):
+        raise InputError(
+            "data must be a pair (features, labels), or a dataset of such pairs with a length and an "
+            f"index, not {type(data).__name__}."
+        )
+    return IndexedDataset(data, labelled=True)
 
 
 def checked_labels(data: Data, rows: int, outputs: int) -> NDArray[np.int32]:
     """Class indices for a model with so many outputs. One output means two classes, split by its sign."""
-    if isinstance(data, Examples) and (unknown := data.y == NO_CLASS).any():
-        return np.where(unknown, data.y, _indices(np.where(unknown, 0, data.y), rows, outputs))
-    return _indices(data[1], rows, outputs)
+    if isinstance(data, Examples) and np.any(data.y == NO_CLASS):
+        is_unknown = data.y == NO_CLASS
+        known = _class_indices(np.where(is_unknown, 0, data.y), rows, outputs)
+        return np.where(is_unknown, data.y, known)
+    return _class_indices(data[1], rows, outputs)
 
 
-def _indices(labels: Any, rows: int, outputs: int) -> NDArray[np.int32]:
-    y, classes = _rows(labels, rows), max(2, outputs)
+def numeric_targets(labels: Any, rows: int, dtype: Any = None) -> NDArray[Any]:
+    """The labels, as they are or in `dtype`, if there is a row of finite numbers for each example."""
+    y = np.asarray(_one_for_each_row(labels, rows), dtype)
+    index = first_unfit(y)
+    if index is not None:
+        raise InputError(f"The target in row {index[0]} is {y[index]}, which is not a finite 32-bit number.")
+    return y
+
+
+def _one_for_each_row(labels: Any, rows: int) -> NDArray[Any]:
+    y = rows_of("labels", labels)
+    if len(y) != rows:
+        raise InputError(f"There are {rows} rows of features, but the labels have shape {y.shape}.")
+    return y
+
+
+def _class_indices(labels: Any, rows: int, outputs: int) -> NDArray[np.int32]:
+    """Read one-hot rows, class numbers, or for one output either {0, 1} or {−1, 1}."""
+    y = _one_for_each_row(labels, rows)
+    classes = max(2, outputs)
     if y.shape[1:] == (classes,):
-        _refuse_first(~(np.isin(y, (0, 1)).all(axis=1) & (y.sum(axis=1) == 1)), y, "a one-hot row")
+        is_one_hot = np.isin(y, (0, 1)).all(axis=1) & (y.sum(axis=1) == 1)
+        _check_labels(y, is_one_hot, "a one-hot row")
         return np.asarray(y.argmax(axis=1), np.int32)
     if y.shape[1:] not in ((), (1,)):
         raise InputError(
@@ -112,15 +138,25 @@ def _indices(labels: Any, rows: int, outputs: int) -> NDArray[np.int32]:
         )
     y = y.reshape(rows)
     if outputs > 1:
-        _refuse_first(~np.isin(y, np.arange(classes)), y, f"a class from 0 to {classes - 1}")
+        _check_labels(y, np.isin(y, np.arange(classes)), f"a class from 0 to {classes - 1}")
         return y.astype(np.int32)
     negative = next((value for value in y if value in (0, -1)), 0)
-    _refuse_first(~np.isin(y, (negative, 1)), y, f"{negative:.0f} or 1, as the model has one output")
+    _check_labels(y, np.isin(y, (negative, 1)), f"{negative:.0f} or 1, as the model has one output")
     return (y > 0).astype(np.int32)
 
 
+def _check_labels(labels: NDArray[Any], is_valid: NDArray[np.bool_], wanted: str) -> None:
+    if is_valid.all():
+        return
+    row = int(is_valid.argmin())
+    message = f"The label in row {row} is {labels[row]}, but must be {wanted}."
+    if np.any(np.nan_to_num(labels[row]) % 1):
+        message += " For a quantity, pass risk=risks.absolute(cap)."
+    raise InputError(message)
+
+
 def class_indices(labels: jax.Array, rows: int, outputs: int) -> jax.Array:
-    """Convert a batch of labels to class indices inside compiled code, without the checks."""
+    """For training: `checked_labels` on a batch inside compiled code, where only shapes can be checked."""
     labels = jnp.asarray(labels)
     if labels.shape not in ((rows,), (rows, 1), (rows, max(2, outputs))):
         raise InputError(f"The batch has {rows} rows of features, but its labels have shape {labels.shape}.")
@@ -128,12 +164,3 @@ def class_indices(labels: jax.Array, rows: int, outputs: int) -> jax.Array:
         return jnp.argmax(labels, axis=1)
     labels = labels.reshape(-1).astype(jnp.int32)
     return labels if outputs > 1 else jnp.where(labels == NO_CLASS, labels, labels > 0)
-
-
-def _refuse_first(bad: NDArray[np.bool_], labels: NDArray[Any], wanted: str) -> None:
-    if bad.any():
-        row = int(bad.argmax())
-        quantity = " For a quantity, pass risk=risks.absolute(cap)." * bool(
-            np.any(np.nan_to_num(labels[row]) % 1)
-        )
-        raise InputError(f"The label in row {row} is {labels[row]}, but must be {wanted}.{quantity}")

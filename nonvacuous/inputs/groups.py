@@ -26,19 +26,23 @@ def checked_groups(groups: Any, rows: int) -> Groups:
         raise InputError(f"groups must name each of the {rows:,} rows' group, but has shape {names.shape}.")
     numbers: dict[Any, int] = {}
     try:
-        codes = np.array(
-            [numbers.setdefault(name, len(numbers)) for name in names.ravel().tolist()], np.int32
-        )
+        numbered = [numbers.setdefault(name, len(numbers)) for name in names.ravel().tolist()]
     except TypeError as error:
         raise InputError(f"groups must hold names or numbers: {error}.") from error
     for name, number in numbers.items():
-        # Neither NaN nor a missing value of pandas equals itself.
-        if name is None or not isinstance(same := name == name, bool | np.bool_) or not same:
-            raise InputError(f"Row {np.argmax(codes == number)} has no group: it is {name}.")
-    return codes
+        if _is_missing(name):
+            raise InputError(f"Row {numbered.index(number)} has no group: it is {name}.")
+    return np.array(numbered, np.int32)
+
+
+def _is_missing(name: Any) -> bool:
+    """Whether it is None, NaN, which differs from itself, or pandas' NA, which compares as NA."""
+    equals_itself = name == name
+    return name is None or not (isinstance(equals_itself, bool | np.bool_) and equals_itself)
 
 
 def unit_of(groups: Groups) -> Unit:
+    """What n counts."""
     return "example" if groups is None else "group"
 
 
@@ -54,6 +58,7 @@ def shares(groups: Groups, rows: int, classes: NDArray[np.int32] | None = None) 
     """
     if groups is None:
         return np.ones(rows)
+    # One number for each pair of a group and a class.
     cells = groups if classes is None else (groups.astype(np.int64) << 32) + classes.astype(np.uint32)
     _, places, sizes = np.unique(cells, return_inverse=True, return_counts=True)
     return np.asarray(1 / sizes[places])

@@ -91,10 +91,12 @@ class Pretraining:
 
 def check_same_encoder(certified: Pretraining | None, *given: Any) -> None:
     """Refuse models, features or pairs (features, labels) whose `pretraining` is not the prior's."""
+    if certified is None:
+        return
     for each in given:
         carrier = each[0] if isinstance(each, tuple | list) and each else each
         used = getattr(carrier, "pretraining", None)
-        if certified is not None and isinstance(used, Pretraining):
+        if isinstance(used, Pretraining):
             _check_same_pretraining(certified, used)
 
 
@@ -112,10 +114,11 @@ def _check_same_pretraining(certified: Pretraining, used: Pretraining) -> None:
     if certified.size is None and used.preparation.crop is None:
         # The prior names an encoder and no size, and `size=` replaces the encoder's crop.
         expected = replace(expected, crop=None)
-    for name in (each.name for each in fields(Preparation)):
-        if getattr(expected, name) != getattr(used.preparation, name):
+    for setting in fields(Preparation):
+        wanted = getattr(expected, setting.name)
+        found = getattr(used.preparation, setting.name)
+        if wanted != found:
             raise InputError(
-                f"The prior is for examples prepared with {name}={getattr(expected, name)!r}, not "
-                f"{getattr(used.preparation, name)!r}. Load the encoder with "
-                "nonvacuous.pretrained.load(…, preparation=prior.pretrained.preparation)."
+                f"The prior is for examples prepared with {setting.name}={wanted!r}, not {found!r}. Load the "
+                "encoder with nonvacuous.pretrained.load(…, preparation=prior.pretrained.preparation)."
             )

@@ -33,11 +33,14 @@ from nonvacuous.core.errors import InputError, check_choice, check_count, check_
 from nonvacuous.core.hashing import versions
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import Model, describe_model, leaves_like, module_of
+from nonvacuous.inputs.adapters import Model, module_of
+from nonvacuous.inputs.description import describe_example, describe_model
 from nonvacuous.inputs.examples import Data, Examples, checked_data
-from nonvacuous.inputs.features import IndexedDataset, describe_example, example_of
+from nonvacuous.inputs.features import example_of
 from nonvacuous.inputs.frames import ColumnNames, column_names, data_in_order
 from nonvacuous.inputs.groups import Unit, checked_groups, unit_count, unit_of
+from nonvacuous.inputs.indexed import IndexedDataset
+from nonvacuous.inputs.parameters import leaves_like
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.progress import Progress, check_progress, silent
 from nonvacuous.proof.certificate import Certificate, ClassFigures, Figures, Parts

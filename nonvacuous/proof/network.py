@@ -20,19 +20,10 @@ from nonvacuous.core.errors import InputError, first_line
 from nonvacuous.core.identity import Identity
 from nonvacuous.core.programs import bind, constants, equations, has_derivative_rule, interpret
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import (
-    Apply,
-    Model,
-    as_apply,
-    changed_frozen,
-    checked_variables,
-    draws_its_own_noise,
-    holds_weights,
-    module_of,
-    plain,
-)
+from nonvacuous.inputs.adapters import Apply, Model, as_apply, draws_its_own_noise, holds_weights, module_of
 from nonvacuous.inputs.examples import Data, Examples, checked_data
 from nonvacuous.inputs.features import Batch, Features, example_of, row_count, taken
+from nonvacuous.inputs.parameters import changed_frozen, checked_variables, plain
 from nonvacuous.proof.dense import DenseLayer, Graph, dense_layers
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.registry import checked_risk

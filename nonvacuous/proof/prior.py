@@ -18,10 +18,10 @@ from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.search_space import MAX_CANDIDATES, Candidates, Member, SearchSpace
 from nonvacuous.families.structured import Structure, family_for
 from nonvacuous.families.taper import Layer
-from nonvacuous.inputs.adapters import Origin, checked_variables, initialised, module_of
+from nonvacuous.inputs.adapters import module_of
 from nonvacuous.inputs.examples import Data, Examples, Rows, checked_data
-from nonvacuous.inputs.features import example_from, input_options
 from nonvacuous.inputs.groups import Groups
+from nonvacuous.inputs.parameters import Origin, checked_variables, example_from, initialised, input_options
 from nonvacuous.inputs.pretraining import Pretraining
 from nonvacuous.proof.split import Split
 from nonvacuous.risks.risk import Risk

@@ -14,10 +14,11 @@ from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import check_count
 from nonvacuous.core.identity import Identity, Keyed
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import Model, plain
+from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data, Examples, Rows
 from nonvacuous.inputs.features import Batch
 from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.inputs.parameters import plain
 from nonvacuous.progress import Progress, Update, check_progress, silent
 from nonvacuous.proof.counts import Count, Sample, Sums
 from nonvacuous.proof.network import Network, trace_on

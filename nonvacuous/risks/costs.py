@@ -11,7 +11,7 @@ from jax.scipy.special import ndtr
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, checked_amount
-from nonvacuous.inputs.features import numbers
+from nonvacuous.inputs.arrays import numbers
 from nonvacuous.inputs.groups import Unit
 from nonvacuous.risks.risk import Outputs, Targets, float32_above, population
 from nonvacuous.risks.zero_one import ClassRisk, mistakes, smoothed_error, smoothing, standardised

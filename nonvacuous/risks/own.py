@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from nonvacuous.bounds.inequality import NAME
 from nonvacuous.core.errors import InputError, checked_amount, first_line
+from nonvacuous.inputs.arrays import working_dtype
 from nonvacuous.inputs.examples import Data, numeric_targets
-from nonvacuous.inputs.features import working_dtype
 from nonvacuous.inputs.groups import Unit
 from nonvacuous.risks.risk import Outputs, Risk, Targets, leaky_cap, population
 from nonvacuous.risks.zero_one import smoothing

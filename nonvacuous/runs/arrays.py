@@ -19,8 +19,8 @@ from nonvacuous.core.trees import Params, paths
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.registry import stored_family
 from nonvacuous.families.search_space import MAX_CANDIDATES, Member
-from nonvacuous.inputs.adapters import Origin
 from nonvacuous.inputs.equinox import is_equinox
+from nonvacuous.inputs.parameters import Origin
 from nonvacuous.inputs.pretraining import Pretraining
 from nonvacuous.proof.blocks import Block, Slot
 from nonvacuous.proof.certificate import Whole

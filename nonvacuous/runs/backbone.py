@@ -9,7 +9,7 @@ import numpy as np
 from nonvacuous.core.errors import InputError, abridged
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import plain
+from nonvacuous.inputs.parameters import plain
 from nonvacuous.proof.prior import Prior
 from nonvacuous.runs.arrays import Arrays, leaf_names
 

@@ -22,7 +22,7 @@ from nonvacuous.core.hashing import checksum, fingerprint
 from nonvacuous.core.trees import Params
 from nonvacuous.deterministic.registry import KINDS
 from nonvacuous.deterministic.surrogate import builds_on
-from nonvacuous.inputs.adapters import plain
+from nonvacuous.inputs.parameters import plain
 from nonvacuous.proof.certificate import Certificate, Figures, Parts
 from nonvacuous.proof.kind import Kind, Networks, Subject, hashes_of, posterior_of
 from nonvacuous.proof.posterior import Posterior

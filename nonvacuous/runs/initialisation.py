@@ -16,8 +16,10 @@ from nonvacuous.checks.rechecks import Check
 from nonvacuous.core.errors import InputError, first_line
 from nonvacuous.core.hashing import versions
 from nonvacuous.core.trees import Params, paths, squared_distance
-from nonvacuous.inputs.adapters import Model, as_apply, initialised
-from nonvacuous.inputs.features import describe_example, example_of
+from nonvacuous.inputs.adapters import Model, as_apply
+from nonvacuous.inputs.description import describe_example
+from nonvacuous.inputs.features import example_of
+from nonvacuous.inputs.parameters import initialised
 from nonvacuous.models.registry import initial_params
 from nonvacuous.proof.kind import Networks, Subject, posterior_of
 from nonvacuous.runs.folder import AbsentInequality, Run

@@ -17,8 +17,9 @@ from nonvacuous.core.hashing import sketches_agree
 from nonvacuous.core.trees import Params
 from nonvacuous.families.search_space import Member
 from nonvacuous.inputs.adapters import Model, module_of
+from nonvacuous.inputs.description import describe_example, in_words
 from nonvacuous.inputs.examples import Data, checked_data
-from nonvacuous.inputs.features import describe_example, example_of, in_words
+from nonvacuous.inputs.features import example_of
 from nonvacuous.inputs.frames import data_in_order
 from nonvacuous.inputs.groups import Groups, checked_groups, unit_of
 from nonvacuous.inputs.pretraining import check_same_encoder

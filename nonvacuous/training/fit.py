@@ -15,10 +15,11 @@ from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.randomness import normals, stream
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import Model, plain
+from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data
 from nonvacuous.inputs.frames import column_names
 from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.inputs.parameters import plain
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.network import trace_on

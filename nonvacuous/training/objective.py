@@ -22,11 +22,12 @@ from nonvacuous.bounds.relaxations import INEQUALITIES, catoni
 from nonvacuous.core.errors import DivergenceError, InputError, check_choice, check_count
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import Model, leaves_like
+from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data, Examples, Rows
 from nonvacuous.inputs.features import Batch, Features, checked_inputs, taken
 from nonvacuous.inputs.frames import ColumnNames, column_names
 from nonvacuous.inputs.groups import Groups, Unit, among, checked_groups, shares, unit_count, unit_of
+from nonvacuous.inputs.parameters import leaves_like
 from nonvacuous.proof.blocks import LOG_RATIO_LIMIT, Block, Slot
 from nonvacuous.proof.network import Network, trace_on
 from nonvacuous.proof.posterior import Posterior

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from nonvacuous.core.errors import abridged, printable
 from nonvacuous.core.trees import branches
-from nonvacuous.inputs.adapters import Origin
 from nonvacuous.inputs.groups import Unit
+from nonvacuous.inputs.parameters import Origin
 from nonvacuous.risks.zero_one import ERROR
 
 if TYPE_CHECKING:

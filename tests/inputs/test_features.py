@@ -89,7 +89,7 @@ def test_a_frame_of_mixed_types_is_a_table_of_numbers():
             r"Row 9 .* float32\[5\], but row 0 of float32\[6\]",
         ),
         (Indexed(lambda row: ([np.nan if row == 5 else 0.0], 0)), "Row 5 of the features holds nan"),
-        (Indexed(lambda row: (X[row], 0), 404), "Row 403 of the source cannot be read"),
+        (Indexed(lambda row: (X[row], 0), 404), "Row 403 of the dataset cannot be read"),
         ((pd.DataFrame({"a": Y, "town": "Ely"}), Y), "column 'town' must be real numbers"),
         ((pd.DataFrame({"a": pd.array([1, None], "Int64")}), [0, 1]), "Row 1 of the features holds nan"),
         ((sparse.csr_array(np.where(np.arange(403)[:, None] == 77, np.inf, X)), Y), "Row 77 "),
@@ -115,9 +115,9 @@ def test_a_source_that_changes_at_any_read_is_refused(run, part, honest_reads):
 
         return Indexed(item)
 
-    with pytest.raises(nv.InputError, match="Row 100 of the source gave another example"):
+    with pytest.raises(nv.InputError, match="Row 100 of the dataset gave another example"):
         nv.certify(SMALL, run.prior, run.posterior, changing(), key=KEY)
-    with pytest.raises(nv.InputError, match="Row 100 of the source gave another example"):
+    with pytest.raises(nv.InputError, match="Row 100 of the dataset gave another example"):
         nv.fit(SMALL, run.prior, changing(), key=KEY, **SETTINGS)
 
 

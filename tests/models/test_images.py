@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage, signal
 
 import nonvacuous as nv
-from nonvacuous.inputs.adapters import describe_model
+from nonvacuous.inputs.description import describe_model
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.models.images import Distortion, resampled
 from nonvacuous.models.registry import rebuild
