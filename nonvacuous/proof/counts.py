@@ -1,4 +1,8 @@
-"""Adding up losses: over independent units, by class, and never rounded down."""
+"""Adding up losses: over independent units, by class, and never rounded down.
+
+A unit is an example, or a group of rows. A group's loss is the mean over its rows, so each pass over the
+sample gives one trial for each unit.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +17,8 @@ from nonvacuous.risks.risk import Risk, Targets
 
 # This covers the rounding of float64 sums of up to ten million terms in a row.
 _UP = 1 + 2e-9
+# Below this, float64 holds every whole number.
+_MAX_EXACT = 2**53
 
 
 class ClassCount(NamedTuple):
@@ -54,7 +60,14 @@ class Sums(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """The rows that a risk is measured on, among all the examples and their groups."""
+    """What a risk is measured on.
+
+    Attributes:
+        examples: All the examples, a learnt prior's too.
+        rows: Those that the prior never saw.
+        risk: What is measured.
+        groups: The group of each of the examples, if they have groups.
+    """
 
     examples: Examples
     rows: Rows
@@ -67,7 +80,7 @@ class Sample(NamedTuple):
 
     @property
     def counted(self) -> Rows:
-        """The rows that the risk is taken over."""
+        """The rows that the risk is taken over: all, unless it is one class's error."""
         return self.rows[self.risk.counted(self.targets)]
 
     @property
@@ -75,53 +88,64 @@ class Sample(NamedTuple):
         """How many independent units those rows belong to."""
         return unit_count(self.groups, self.counted)
 
+    def added_up(self, sums: Sums, outputs: int) -> Count:
+        """Add up the rows' sums. The rows that count, and those of one class, must have had equal passes."""
+        classes = self._classes(sums, outputs) if self.risk.classifies else ()
+        if self.risk.by_class:
+            trials = sum(each.trials for each in classes)
+            return Count(trials * balanced_rate(classes), trials, classes)
+
+        is_counted = self.risk.counted(self.targets)
+        passes = int(sums.passes[is_counted].max(initial=0))
+        trials = self.n * passes
+        total = np.sum(self._shares() * sums.losses[is_counted])
+        errors = self._rounded_up(total, trials * self.risk.maximum)
+        capped = None if self.risk.classifies else float(np.mean(sums.capped / sums.passes))
+        return Count(errors, trials, classes, capped)
+
+    def constant_loss(self, outputs: int) -> float:
+        """The total loss, over the n units, of the best constant answer."""
+        total = self.risk.constant_loss(self.examples.y[self.counted], self._shares(), outputs)
+        total = min(total, self.n * self.risk.maximum)
+        return int(total) if total.is_integer() and total < _MAX_EXACT else max(total, 0)
+
     def class_sizes(self, outputs: int) -> NDArray[np.int64]:
         """Each class's number of units."""
         return np.rint(self._by_class(1.0, outputs)).astype(np.int64)
 
-    def constant_loss(self, outputs: int) -> float:
-        """The total loss, over the n units, of the best constant answer."""
+    def _shares(self) -> NDArray[np.float64]:
+        """Each counted row's weight in the mean over its unit."""
         rows = self.counted
-        weights = shares(among(self.groups, rows), len(rows))
-        total = min(
-            self.risk.constant_loss(self.examples.y[rows], weights, outputs), self.n * self.risk.maximum
-        )
-        return int(total) if total.is_integer() and total < 2**53 else max(total, 0)
-
-    def added_up(self, sums: Sums, outputs: int) -> Count:
-        """Add up the rows' sums. The rows that count, and those of one class, had equal passes."""
-        risk, classes = self.risk, self._classes(sums, outputs) if self.risk.classifies else ()
-        if risk.by_class:
-            trials = sum(each.trials for each in classes)
-            return Count(trials * balanced_rate(classes), trials, classes)
-        counted = risk.counted(self.targets)
-        weights = shares(among(self.groups, self.counted), int(counted.sum()))
-        trials = self.n * int(sums.passes[counted].max(initial=0))
-        errors = self._rounded(np.sum(weights * sums.losses[counted]), trials * risk.maximum)
-        capped = None if risk.classifies else float(np.mean(sums.capped / sums.passes))
-        return Count(errors, trials, classes, capped)
+        return shares(among(self.groups, rows), len(rows))
 
     def _classes(self, sums: Sums, outputs: int) -> tuple[ClassCount, ...]:
-        sizes, errors = self.class_sizes(outputs), self._by_class(sums.mistakes, outputs)
-        passes, known = np.zeros(len(sizes), np.int64), self.targets >= 0
-        passes[self.targets[known]] = sums.passes[known]
-        return tuple(
-            ClassCount(label, n, self._rounded(errors[label], trials), trials)
-            for label, (n, trials) in enumerate(zip(sizes.tolist(), (sizes * passes).tolist(), strict=True))
-            if n or self.risk.by_class
-        )
+        sizes = self.class_sizes(outputs)
+        errors = self._by_class(sums.mistakes, outputs)
+        is_known = self.targets >= 0
+        passes = np.zeros(len(sizes), np.int64)
+        passes[self.targets[is_known]] = sums.passes[is_known]
+        classes = []
+        for label, n in enumerate(sizes.tolist()):
+            # A balanced error is the mean over all the model's classes, so an absent one is listed too.
+            if n or self.risk.by_class:
+                trials = n * int(passes[label])
+                classes.append(ClassCount(label, n, self._rounded_up(errors[label], trials), trials))
+        return tuple(classes)
 
     def _by_class(self, values: NDArray[np.float64] | float, outputs: int) -> NDArray[np.float64]:
-        """For each class, the sum over its units of their mean value on it."""
+        """For each class, the sum over the units of their mean value on their rows of that class."""
         labels = self.targets
         weighted = values * shares(among(self.groups, self.rows), len(labels), labels)
-        return np.asarray(
-            np.bincount(labels[labels >= 0], weighted[labels >= 0], max(2, outputs)), np.float64
-        )
+        is_known = labels >= 0
+        totals = np.bincount(labels[is_known], weighted[is_known], minlength=max(2, outputs))
+        return np.asarray(totals, np.float64)
 
-    def _rounded(self, total: float, most: float) -> float:
-        exact = self.groups is None and float(total).is_integer() and total < 2**53 and self.risk.classifies
-        return min(int(total) if exact else float(total) * _UP, most)
+    def _rounded_up(self, total: float, maximum: float) -> float:
+        """A count of mistakes is exact. Any other sum is raised to cover its rounding."""
+        adds_whole_numbers = self.groups is None and self.risk.classifies
+        if adds_whole_numbers and float(total).is_integer() and total < _MAX_EXACT:
+            return min(int(total), maximum)
+        return min(float(total) * _UP, maximum)
 
 
 def balanced_rate(classes: Sequence[ClassCount]) -> float:
@@ -131,10 +155,15 @@ def balanced_rate(classes: Sequence[ClassCount]) -> float:
 
 def pooled(counts: Sequence[Count]) -> Count:
     """Add up several networks' counts on one sample."""
-    classes = tuple(
-        each[0]._replace(errors=sum(one.errors for one in each), trials=sum(one.trials for one in each))
-        for each in zip(*(count.classes for count in counts), strict=True)
-    )
+    classes = []
+    for members in zip(*(count.classes for count in counts), strict=True):
+        errors = sum(each.errors for each in members)
+        trials = sum(each.trials for each in members)
+        classes.append(members[0]._replace(errors=errors, trials=trials))
     capped = [count.capped for count in counts if count.capped is not None]
-    errors, trials = sum(count.errors for count in counts), sum(count.trials for count in counts)
-    return Count(errors, trials, classes, sum(capped) / len(capped) if capped else None)
+    return Count(
+        errors=sum(count.errors for count in counts),
+        trials=sum(count.trials for count in counts),
+        classes=tuple(classes),
+        capped=sum(capped) / len(capped) if capped else None,
+    )
