@@ -24,13 +24,13 @@ from .models.networks import CNN as CNN
 from .models.networks import MLP as MLP
 from .pipeline import prove as prove
 from .predictions import Uncertified as Uncertified
+from .predictions import error_rate as error_rate
 from .predictions import predict as predict
 from .proof.certificate import Certificate as Certificate
 from .proof.certify import certify as certify
 from .proof.certify import certify_as as certify_as
 from .proof.posterior import Posterior as Posterior
 from .proof.prior import Prior as Prior
-from .proof.trials import error_rate as error_rate
 from .recipes.reproducing import reproduce as reproduce
 from .runs.folder import Run as Run
 from .runs.folder import load as load

@@ -10,20 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nonvacuous.core.chunks import chunk_shape, even_share, rows_at_once
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.tracing import holds_tracers
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model
-from nonvacuous.inputs.examples import Examples
+from nonvacuous.inputs.examples import Data, Examples
 from nonvacuous.inputs.features import Batch, Features, checked_inputs, example_of, is_one_array, row_count
 from nonvacuous.inputs.frames import in_order
+from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.inputs.parameters import plain
 from nonvacuous.inputs.pretraining import check_same_encoder
-from nonvacuous.proof.network import Network, batch_logits, check_network, check_outputs, trace
+from nonvacuous.proof.counts import Sample
+from nonvacuous.proof.network import Network, batch_logits, check_network, check_outputs, trace, trace_on
 from nonvacuous.proof.posterior import Posterior, checked_posterior
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
-from nonvacuous.proof.trials import chunk_shape, chunks, even_share, rows_at_once
+from nonvacuous.proof.trials import chunks, plain_count
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
@@ -190,3 +194,28 @@ def _in_chunks(answer: Callable[[Batch, int], jax.Array], x: Features, max_rows:
     answers = [answer(chunk.x, index) for index, chunk in enumerate(pieces)]
     # The last chunk is padded to the others' size.
     return np.concatenate(answers)[:n]
+
+
+def error_rate(model: Model, params: Params, data: Data, *, risk: Risk = ERROR, groups: Any = None) -> float:
+    """Measure one ordinary network's error, or another risk. This is not a certificate.
+
+    Args:
+        model: A Linen, NNX or Equinox module, or a function `apply(params, x)`.
+        params: Its parameters, or a module or a `TrainState` that holds them.
+        data: The features and labels.
+        risk: What to measure, from `nonvacuous.risks`.
+        groups: Each row's group. Each group then weighs the same.
+
+    Returns:
+        Its mean loss. For the error, a tie for the top logit, or a logit that is not finite, is wrong.
+
+    >>> import numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    >>> nv.error_rate(lambda weights, x: x @ weights, np.array([1.0, -1, 0, 0]), (x, x[:, 0] > x[:, 1]))
+    0.0
+    """
+    params = plain(params)
+    network, examples = trace_on(model, params, data, exact=True, risk=risk)
+    rows = np.arange(len(examples.y))
+    sample = Sample(examples, rows, risk, checked_groups(groups, len(rows)))
+    return plain_count(network, params, sample).rate if sample.n else float("nan")

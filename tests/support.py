@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.proof.blocks import Block, Slot
+from nonvacuous.proof.posterior import Block, Slot
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"

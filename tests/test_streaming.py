@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.proof import trials as monte_carlo
+from nonvacuous.core import chunks
 from nonvacuous.training import basis, checkpoint, loop
 from tests.support import SETTINGS, SMALL
 
@@ -33,7 +33,7 @@ def test_a_mapped_file_gives_the_same_bits_even_if_interrupted_inside_an_epoch(
 
 @pytest.mark.slow
 def test_a_mapped_file_is_never_held_whole(tmp_path, monkeypatch):
-    for module, name in ((loop, "_PIECE_BYTES"), (basis, "_MAX_BYTES"), (monte_carlo, "_BUDGET")):
+    for module, name in ((loop, "_PIECE_BYTES"), (basis, "_MAX_BYTES"), (chunks, "CPU_FLOATS")):
         monkeypatch.setattr(module, name, 1 << 20)
     x = np.memmap(tmp_path / "x", np.float16, "w+", shape=(100_000, 250))
     x[::2, 0] = 1

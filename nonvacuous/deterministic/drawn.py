@@ -18,11 +18,10 @@ from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import hashed_words, seed_bytes
 from nonvacuous.core.trees import Params, squared_distance
 from nonvacuous.progress import Update
-from nonvacuous.proof.blocks import Block
 from nonvacuous.proof.certificate import Figures, Signed, Total, Whole
 from nonvacuous.proof.counts import pooled
 from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks
-from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.posterior import Block, Posterior
 from nonvacuous.proof.prior import GridIndex, Prior
 from nonvacuous.wording.summary import nats_in_words
 

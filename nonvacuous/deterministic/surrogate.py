@@ -16,6 +16,7 @@ from nonvacuous.bounds.inequality import BINOMIAL, Inequality, Setting
 from nonvacuous.bounds.rounding import BOUND_DECIMALS, UP
 from nonvacuous.checks.figures import validated
 from nonvacuous.checks.rechecks import Check, agreement, tolerance
+from nonvacuous.core.chunks import even_share, rows_at_once
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.hashing import versions
@@ -31,7 +32,7 @@ from nonvacuous.proof.kind import Evaluation, Kind, Measurement, Networks, Subje
 from nonvacuous.proof.network import batch_logits, trace_checked
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
-from nonvacuous.proof.trials import chunks, count_errors, even_share, plain_count, rows_at_once
+from nonvacuous.proof.trials import chunks, count_errors, plain_count
 from nonvacuous.risks.zero_one import ERROR, mistakes
 from nonvacuous.wording.summary import figure
 

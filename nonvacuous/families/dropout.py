@@ -1,9 +1,11 @@
 """Gaussians with dropout, for the dropout bound of McAllester (2013)."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,9 @@ from scipy.special import ndtri
 
 from nonvacuous.core.errors import InputError
 from nonvacuous.families.family import Family, Leaves
-from nonvacuous.proof.blocks import Block
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.posterior import Block
 
 DROPOUT_RATES = tuple(twentieths / 20 for twentieths in range(1, 20))
 

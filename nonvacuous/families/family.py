@@ -1,16 +1,25 @@
 """What a family of priors and posteriors must provide. The defaults are those of the isotropic Gaussian."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.taper import Layer, Taper
-from nonvacuous.proof.blocks import Block
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.posterior import Block
 
 DEFAULT_GRID = VarianceGrid()
+
+ONE_FAMILY = (
+    "A prior may be structured, implicit or have dropout, but only one of them. "
+    "One that was learnt for a regression has scales, as an implicit one does."
+)
 
 Leaves = dict[int, jax.Array]
 """Some leaves of the parameters, by their positions."""

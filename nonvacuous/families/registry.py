@@ -5,10 +5,9 @@ from typing import Any
 
 from nonvacuous.core.errors import InputError
 from nonvacuous.families.dropout import Dropout
-from nonvacuous.families.family import Family
+from nonvacuous.families.family import ONE_FAMILY, Family
 from nonvacuous.families.scaled import Scaled
 from nonvacuous.families.structured import Structured
-from nonvacuous.proof.prior import ONE_FAMILY
 
 FAMILIES = (Structured, Scaled, Dropout)
 

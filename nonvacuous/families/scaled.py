@@ -1,9 +1,11 @@
 """Diagonal Gaussian priors with a learnt scale for each weight, such as the implicit prior."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,9 @@ import numpy as np
 
 from nonvacuous.core.errors import InputError
 from nonvacuous.families.family import Family, Leaves
-from nonvacuous.proof.blocks import Block
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.posterior import Block
 
 # Within this, a scale and a log-variance together stay inside float32.
 WIDEST_LOG_SCALE = 10

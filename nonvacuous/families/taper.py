@@ -5,10 +5,12 @@ where Z and z are standard normal under the prior. B is the orthonormal cosine b
 profile over the units. None of the three has seen any data.
 """
 
+from __future__ import annotations
+
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,9 @@ import scipy.fft
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, check_count
-from nonvacuous.proof.blocks import Slot
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.posterior import Slot
 
 # The declared grids. A knee is 2^(k/4), from 1 to about 3,400.
 _KNEES_PER_OCTAVE, _KNEES = 4, 48

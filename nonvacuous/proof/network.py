@@ -1,10 +1,14 @@
-"""A model traced on one example, with the checks that make that trace the network which its user runs."""
+"""The user's model as a program from its weights and one example to a vector of logits.
+
+A certificate is about that program. So the model is traced anew for each call, in full float32, and is
+refused if it gives other logits when it runs as its user runs it, on a batch.
+"""
 
 import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +21,10 @@ from numpy.typing import NDArray
 
 from nonvacuous.checks.output_range import output_range
 from nonvacuous.core.errors import InputError, first_line
-from nonvacuous.core.identity import Identity
+from nonvacuous.core.identity import Identity, shapes_of
 from nonvacuous.core.programs import bind, constants, equations, has_derivative_rule, interpret
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import Apply, Model, as_apply, draws_its_own_noise, holds_weights, module_of
+from nonvacuous.inputs.adapters import Model, as_apply, draws_its_own_noise, holds_weights, module_of
 from nonvacuous.inputs.examples import Data, Examples, checked_data
 from nonvacuous.inputs.features import Batch, Features, example_of, row_count, taken
 from nonvacuous.inputs.parameters import changed_frozen, checked_variables, plain
@@ -35,7 +39,7 @@ Visitor = Callable[[DenseLayer, jax.Array], jax.Array | None]
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 RESHAPES = ("reshape", "squeeze", "slice", "broadcast_in_dim")
-_HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
+_HIGHEST = (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST)
 # The size of the batch on which a model is compared with its trace.
 _ROWS = 7
 _TIMES_THE_WEIGHTS = 3
@@ -43,10 +47,15 @@ _TIMES_THE_WEIGHTS = 3
 
 @dataclass(frozen=True)
 class Network:
-    """The computation from parameter leaves and one example to a vector of logits.
+    """A traced model. Two that certainly compute the same are equal, and share their compiled code.
 
-    Networks that certainly compute the same have the same `cache_key`. They are then equal, and share their
-    compiled code. `program` has its `jit` calls opened up, and `nested` is the same with them as they were.
+    Attributes:
+        program: The jaxpr, with its `jit` calls opened up so that each dense layer can be seen.
+        nested: The same, with those calls as they were.
+        identity: What it computes.
+        layers: The dense layers that can be sampled exactly.
+        parameters: How many of the program's arguments are leaves of the parameters. They come first.
+        cache_key: What decides whether two networks are equal.
     """
 
     program: Any = field(compare=False)
@@ -55,6 +64,44 @@ class Network:
     layers: tuple[DenseLayer, ...]
     parameters: int
     cache_key: Hashable
+
+    def logits(
+        self,
+        leaves: Sequence[jax.Array],
+        example: Any,
+        visit: Visitor | None = None,
+        replaced: Mapping[int, Callable[..., jax.Array]] | None = None,
+    ) -> jax.Array:
+        """Run the network on one example.
+
+        Args:
+            leaves: Its parameters.
+            example: The features, without a batch axis.
+            visit: Called with each dense layer and its input. What it returns is added to the outputs.
+            replaced: Functions of the operands, to run in place of the equations at these positions.
+        """
+        steps = self.program.jaxpr.eqns
+        replacements = {id(steps[position]): each for position, each in (replaced or {}).items()}
+        layers = {id(steps[layer.equation]): layer for layer in self.layers}
+
+        def run(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+            if id(equation) in replacements:
+                return [replacements[id(equation)](*operands)]
+            results = bind(equation, operands, equation.params)
+            if visit is None or id(equation) not in layers:
+                return results
+            layer = layers[id(equation)]
+            added = visit(layer, jnp.ravel(operands[layer.operand]).astype(jnp.float32))
+            return results if added is None else [results[0] + added.reshape(results[0].shape)]
+
+        given = jax.tree.leaves(example)
+        if len(given) != len(self.inputs):
+            raise InputError(
+                f"An example has {len(given)} arrays, but the model was traced on {len(self.inputs)}."
+            )
+        inputs = [jnp.asarray(leaf, each.aval.dtype) for leaf, each in zip(given, self.inputs, strict=True)]
+        (logits,) = interpret(self.program, [*leaves, *inputs], run)
+        return jnp.asarray(logits, jnp.float32).reshape(-1)
 
     @property
     def inputs(self) -> list[Any]:
@@ -70,9 +117,28 @@ class Network:
         return int(self.program.jaxpr.outvars[0].aval.size)
 
     @property
+    def holds_arrays(self) -> bool:
+        """Whether it closes over arrays of floats, which may be weights that no posterior covers."""
+        types = [jax.typeof(value) for value in constants(self.program)]
+        return any(each.size > 1 and jnp.issubdtype(each.dtype, jnp.floating) for each in types)
+
+    # What it costs to run
+
+    @property
+    def convolves(self) -> bool:
+        return any(each.primitive.name == "conv_general_dilated" for each in equations(self.program))
+
+    @property
     def activations(self) -> int:
         """How many numbers one example's forward pass produces."""
         return _size(_results(self.program))
+
+    def fixed_activations(self, free: Collection[int]) -> int:
+        """How many of those depend on none of these leaves, and so serve all of an example's trials."""
+        jaxpr = self.program.jaxpr
+        drawn = Graph(jaxpr, free).random
+        fixed = [equation for equation in jaxpr.eqns if drawn.isdisjoint(equation.outvars)]
+        return _size(_results(jaxpr.replace(eqns=fixed)))
 
     def rows_within(self, floats: int) -> int:
         """How many examples' activations fit in so many numbers, or in a few times its weights' memory.
@@ -80,67 +146,35 @@ class Network:
         With fewer, a large network would spend its time reading its weights.
         """
         weights = sum(each.aval.size for each in self.program.jaxpr.invars[: self.parameters])
-        return max(1, max(floats, _TIMES_THE_WEIGHTS * weights) // max(1, self.activations, self.features))
-
-    def fixed_activations(self, free: Collection[int]) -> int:
-        """How many of those depend on none of these leaves, and so serve all of an example's trials."""
-        jaxpr = self.program.jaxpr
-        drawn = Graph(jaxpr, free).random
-        return _size(_results(jaxpr.replace(eqns=[e for e in jaxpr.eqns if drawn.isdisjoint(e.outvars)])))
-
-    @property
-    def rounds_coarsely(self) -> bool:
-        """Whether the model itself computes in 16-bit floats."""
-        return any(
-            getattr(result, "dtype", None) in (jnp.bfloat16, jnp.float16) for result in _results(self.program)
-        )
-
-    @property
-    def convolves(self) -> bool:
-        return any(each.primitive.name == "conv_general_dilated" for each in equations(self.program))
-
-    @property
-    def holds_arrays(self) -> bool:
-        """Whether it closes over arrays of floats, which may be weights that no posterior covers."""
-        kinds = map(jax.typeof, constants(self.program))
-        return any(kind.size > 1 and jnp.issubdtype(kind.dtype, jnp.floating) for kind in kinds)
-
-    def logits(
-        self,
-        leaves: Sequence[jax.Array],
-        example: Any,
-        visit: Visitor | None = None,
-        replaced: Mapping[int, Callable[..., jax.Array]] | None = None,
-    ) -> jax.Array:
-        """Run the network on one example, letting `visit` add to the outputs of its dense layers.
-
-        The equations at some positions may be `replaced` by functions of their operands.
-        """
-        others = {id(self.program.jaxpr.eqns[at]): each for at, each in (replaced or {}).items()}
-        layers = {id(self.program.jaxpr.eqns[layer.equation]): layer for layer in self.layers}
-
-        def run(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-            other = others.get(id(equation))
-            results = [other(*operands)] if other else bind(equation, operands, equation.params)
-            if visit is None or (layer := layers.get(id(equation))) is None:
-                return results
-            extra = visit(layer, jnp.ravel(operands[layer.operand]).astype(jnp.float32))
-            return results if extra is None else [results[0] + extra.reshape(results[0].shape)]
-
-        if len(given := jax.tree.leaves(example)) != len(self.inputs):
-            raise InputError(
-                f"An example has {len(given)} arrays, but the model was traced on {len(self.inputs)}."
-            )
-        inputs = [jnp.asarray(leaf, each.aval.dtype) for leaf, each in zip(given, self.inputs, strict=True)]
-        return jnp.asarray(interpret(self.program, [*leaves, *inputs], run)[0], jnp.float32).reshape(-1)
+        budget = max(floats, _TIMES_THE_WEIGHTS * weights)
+        return max(1, budget // max(1, self.activations, self.features))
 
 
 def _results(program: Any) -> list[Any]:
+    """The shape and type of every value that a program computes."""
     return [variable.aval for equation in equations(program) for variable in equation.outvars]
 
 
 def _size(results: Sequence[Any]) -> int:
     return sum(math.prod(getattr(result, "shape", ())) for result in results)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def batch_logits(network: Network, leaves: Sequence[jax.Array], x: Batch) -> jax.Array:
+    """The logits of a batch, computed one example at a time."""
+    return jax.vmap(network.logits, (None, 0))(leaves, x)
+
+
+# Tracing
+
+
+def trace_checked(
+    model: Model, prior: Prior, params: Params, data: Data, risk: Risk = ERROR
+) -> tuple[Network, Examples]:
+    """Trace the model for a certificate: in full precision, and with `check_network`."""
+    network, examples = trace_on(model, params, data, prior.frozen, exact=True, risk=risk)
+    check_network(model, prior, params, network, examples.x)
+    return network, examples
 
 
 def trace_on(
@@ -154,19 +188,32 @@ def trace_on(
 ) -> tuple[Network, Examples]:
     """Trace the model on one of these examples, and check their labels against it and the risk."""
     data = checked_data(data)
-    network = trace(model, params, example_of(data[0]), frozen, exact=exact)
+    x, _ = data
+    network = trace(model, params, example_of(x), frozen, exact=exact)
     check_outputs(network, risk)
-    return network, Examples(data[0], risk.targets(data, row_count(data[0]), network.outputs))
+    return network, Examples(x, risk.targets(data, row_count(x), network.outputs))
 
 
 def trace(model: Model, params: Params, example: Any, frozen: Collection[int], *, exact: bool) -> Network:
     """Trace the model on an example of these shapes and types.
 
-    `exact` asks for full float32 products, where accelerators default to fewer bits; such a network is for
-    evaluation, and is never differentiated. The model is traced anew each time, since something that it reads
-    may have changed.
+    `exact` asks for full float32 products, where accelerators default to fewer bits. Such a network is for
+    evaluation, and is never differentiated.
     """
-    program, nested = _trace(as_apply(model), params, example, exact)
+    leaves, structure = jax.tree.flatten((params, example))
+    shapes = shapes_of(leaves)
+    apply = as_apply(model)
+
+    def forward(*arguments: jax.Array) -> jax.Array:
+        params, example = jax.tree.unflatten(structure, arguments)
+        return apply(params, jax.tree.map(lambda leaf: leaf[None], example))
+
+    with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
+        with _naming_the_fault(example):
+            nested, logits = jax.make_jaxpr(forward, return_shape=True)(*shapes)
+        _check_logits(logits)
+        program = jax.make_jaxpr(lambda *each: run_inlined(nested, each, exact=exact))(*shapes)
+
     parameters = len(jax.tree.leaves(params))
     free = [position for position in range(parameters) if position not in frozen]
     if exact:
@@ -180,51 +227,20 @@ def run_inlined(program: Any, arguments: Sequence[Any], *, exact: bool) -> list[
     """Run a program with its nested `jit` calls opened up and, if `exact`, every product in full float32."""
 
     def run(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        params = equation.params
         if equation.primitive.name == "jit":
-            return interpret(equation.params["jaxpr"], operands, run)
+            return interpret(params["jaxpr"], operands, run)
         # A layer that names its own precision escapes JAX's default.
-        override = (
-            exact
-            and equation.primitive.name in PRODUCTS
-            and isinstance(equation.params["precision"], tuple | None)
-        )
-        highest = {"precision": _HIGHEST} if override else {}
-        return bind(equation, operands, {**equation.params, **highest})
+        if exact and equation.primitive.name in PRODUCTS and isinstance(params["precision"], tuple | None):
+            params = {**params, "precision": _HIGHEST}
+        return bind(equation, operands, params)
 
     return interpret(program, arguments, run)
 
 
-def _trace(apply: Apply, params: Params, example: Any, exact: bool) -> tuple[Any, Any]:
-    leaves, structure = jax.tree.flatten((params, example))
-    shapes = [jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
-
-    def forward(*arguments: jax.Array) -> jax.Array:
-        params, example = jax.tree.unflatten(structure, arguments)
-        return apply(params, jax.tree.map(lambda leaf: leaf[None], example))
-
-    with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
-        try:
-            nested, logits = jax.make_jaxpr(forward, return_shape=True)(*shapes)
-        except InputError:
-            raise
-        except ModifyScopeVariableError as error:
-            raise InputError(
-                "The model changes its state as it runs, as BatchNorm does in training. Give it "
-                "use_running_average=True, or give its __call__ a switch such as train=."
-            ) from error
-        except Exception as error:
-            batch = jax.tree.map(lambda leaf: (1, *leaf.shape), example)
-            raise InputError(
-                f"The model cannot be applied to its parameters and a batch of shape {batch}: "
-                f"{first_line(error)}"
-            ) from error
-        _check_logits(logits)
-        return jax.make_jaxpr(lambda *each: run_inlined(nested, each, exact=exact))(*shapes), nested
-
-
 def _identity_with_gradient(program: Any, free: Sequence[int]) -> Identity:
     """Identify a program by its gradient too: two with the same values may have other custom derivatives."""
-    if not any(map(has_derivative_rule, equations(program))):
+    if not any(has_derivative_rule(equation) for equation in equations(program)):
         return Identity.of(program)
     shapes = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in program.jaxpr.invars]
 
@@ -236,6 +252,70 @@ def _identity_with_gradient(program: Any, free: Sequence[int]) -> Identity:
     except Exception:
         # Training reports the cause, if it needs this gradient at all.
         return Identity.of(program)._replace(opaque=True)
+
+
+# Refusing a model that its trace does not stand for
+
+
+def check_network(model: Model, prior: Prior, params: Params, network: Network, features: Features) -> None:
+    """Check at `params` that the model draws no noise of its own, and that batching changes no logit.
+
+    For a posterior, pass one draw: a mean of zeros could hide a difference.
+    """
+    model = module_of(model)
+    x = taken(features, np.linspace(0, row_count(features) - 1, _ROWS).astype(int))
+    if draws_its_own_noise(model, params, jax.device_put(x)):
+        raise InputError(
+            "The model draws random numbers of its own when it predicts, and one draw would be certified for "
+            "all. Switch that off, with an argument such as train= or an attribute named deterministic."
+        )
+    _check_frozen(model, prior)
+
+    leaves = jax.tree.leaves(params)
+    mapped = np.asarray(batch_logits(network, leaves, x))
+    others = [_as_a_batch(model, params, x, mapped.shape)]
+    if network.identity.opaque:
+        # Under `vmap`, a callback or a custom batching rule may be handed all the rows at once.
+        rows = [jax.tree.map(operator.itemgetter(row), x) for row in range(_ROWS)]
+        others.append(np.stack([network.logits(leaves, row) for row in rows]))
+
+    # Each output has a scale of its own, or one class masked by −1e9 would excuse all the others.
+    scale = np.median(np.abs(np.where(np.isfinite(mapped), mapped, 0)), axis=0)
+    dtypes = [getattr(result, "dtype", None) for result in _results(network.program)]
+    tolerance = 0.1 if any(dtype in (jnp.bfloat16, jnp.float16) for dtype in dtypes) else 1e-3
+    if not np.allclose(others, mapped, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
+        raise InputError(
+            f"The model gives an example other logits in a batch of {_ROWS} than alone, as batch statistics "
+            "or randomness of its own do. Each prediction must depend on the weights and one example alone."
+        )
+
+
+def _as_a_batch(model: Model, params: Params, x: Batch, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """The model's logits on a whole batch, with full float32 products as in the network.
+
+    A layer that sets its own precision would otherwise round to TF32 or bfloat16 on an accelerator, and that
+    would pass for dependence on the batch.
+    """
+    try:
+        with jax.default_matmul_precision("highest"):
+            program = jax.make_jaxpr(as_apply(model))(params, x)
+            (logits,) = run_inlined(program, jax.device_put(jax.tree.leaves((params, x))), exact=True)
+        return np.asarray(logits, np.float32).reshape(shape)
+    except Exception as error:
+        raise InputError(f"The model cannot be applied to a batch of {_ROWS}: {first_line(error)}") from error
+
+
+def _check_frozen(model: Model, prior: Prior) -> None:
+    """Refuse a module whose frozen parameters are not the prior's, which are those certified."""
+    if not (holds_weights(model) and prior.origin == "declared"):
+        return
+    _, state = checked_variables(model, ())
+    changed = changed_frozen(prior, jax.tree.leaves(plain(model)), set(prior.frozen) - state)
+    if changed:
+        raise InputError(
+            f"The module differs from the prior in {changed}, which is frozen and so outside KL. "
+            "Pass the module that the prior was made from."
+        )
 
 
 def _check_precision(program: Any) -> None:
@@ -270,72 +350,20 @@ def _check_logits(logits: Any) -> None:
         )
 
 
-def trace_checked(
-    model: Model, prior: Prior, params: Params, data: Data, risk: Risk = ERROR
-) -> tuple[Network, Examples]:
-    """Trace the model in full precision, and apply `check_network`."""
-    network, examples = trace_on(model, params, data, prior.frozen, exact=True, risk=risk)
-    check_network(model, prior, params, network, examples.x)
-    return network, examples
-
-
-def check_network(model: Model, prior: Prior, params: Params, network: Network, features: Features) -> None:
-    """Check at `params` that the model draws no noise of its own, and that batching changes no logit.
-
-    For a posterior, pass one draw: a mean of zeros could hide a difference.
-    """
-    model = module_of(model)
-    x = taken(features, np.linspace(0, row_count(features) - 1, _ROWS).astype(int))
-    if draws_its_own_noise(model, params, jax.device_put(x)):
-        raise InputError(
-            "The model draws random numbers of its own when it predicts, and one draw would be certified for "
-            "all. Switch that off, with an argument such as train= or an attribute named deterministic."
-        )
-    _check_frozen(model, prior)
-    leaves = jax.tree.leaves(params)
-    mapped = np.asarray(batch_logits(network, leaves, x))
-    others = [_as_a_batch(model, params, x, mapped.shape)]
-    if network.identity.opaque:
-        # Under `vmap`, a callback or a custom batching rule may be handed all the rows at once.
-        rows = (jax.tree.map(operator.itemgetter(row), x) for row in range(_ROWS))
-        others.append(np.stack([network.logits(leaves, row) for row in rows]))
-    # Each output has a scale of its own, or one class masked by −1e9 would excuse all the others.
-    scale = np.median(np.abs(np.where(np.isfinite(mapped), mapped, 0)), axis=0)
-    tolerance = 0.1 if network.rounds_coarsely else 1e-3
-    if not np.allclose(others, mapped, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
-        raise InputError(
-            f"The model gives an example other logits in a batch of {_ROWS} than alone, as batch statistics "
-            "or randomness of its own do. Each prediction must depend on the weights and one example alone."
-        )
-
-
-def _as_a_batch(model: Model, params: Params, x: Batch, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """The model's logits on a whole batch, with full float32 products as in the network.
-
-    A layer that sets its own precision would otherwise round to TF32 or bfloat16 on an accelerator, and that
-    would pass for dependence on the batch.
-    """
+@contextlib.contextmanager
+def _naming_the_fault(example: Any) -> Iterator[None]:
+    """Turn an error in the user's model into an `InputError` that says what was tried."""
     try:
-        with jax.default_matmul_precision("highest"):
-            program = jax.make_jaxpr(as_apply(model))(params, x)
-            (logits,) = run_inlined(program, jax.device_put(jax.tree.leaves((params, x))), exact=True)
-        return np.asarray(logits, np.float32).reshape(shape)
+        yield
+    except InputError:
+        raise
+    except ModifyScopeVariableError as error:
+        raise InputError(
+            "The model changes its state as it runs, as BatchNorm does in training. Give it "
+            "use_running_average=True, or give its __call__ a switch such as train=."
+        ) from error
     except Exception as error:
-        raise InputError(f"The model cannot be applied to a batch of {_ROWS}: {first_line(error)}") from error
-
-
-def _check_frozen(model: Model, prior: Prior) -> None:
-    """Refuse a module whose frozen parameters are not the prior's, which are those certified."""
-    if holds_weights(model) and prior.origin == "declared":
-        parameters = set(prior.frozen) - checked_variables(model, ())[1]
-        if changed := changed_frozen(prior, jax.tree.leaves(plain(model)), parameters):
-            raise InputError(
-                f"The module differs from the prior in {changed}, which is frozen and so outside KL. "
-                "Pass the module that the prior was made from."
-            )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def batch_logits(network: Network, leaves: Sequence[jax.Array], x: Batch) -> jax.Array:
-    """The logits of a batch, computed one example at a time."""
-    return jax.vmap(network.logits, (None, 0))(leaves, x)
+        batch = jax.tree.map(lambda leaf: (1, *leaf.shape), example)
+        raise InputError(
+            f"The model cannot be applied to its parameters and a batch of shape {batch}: {first_line(error)}"
+        ) from error

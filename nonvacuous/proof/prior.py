@@ -1,4 +1,10 @@
-"""A prior, with the record of where it came from."""
+"""The prior: a distribution over the weights that never saw the bound's examples.
+
+A prior records where its mean came from, and is sealed with its own hash, so trained weights cannot take the
+mean's place by accident. It leaves some choices open, above all its variance. `selection_cost` pays for them.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
@@ -13,7 +19,7 @@ import numpy as np
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.trees import Frozen, Params
-from nonvacuous.families.family import Family
+from nonvacuous.families.family import ONE_FAMILY, Family, Leaves
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.search_space import MAX_CANDIDATES, Candidates, Member, SearchSpace
 from nonvacuous.families.structured import Structure, family_for
@@ -29,11 +35,6 @@ from nonvacuous.risks.zero_one import ERROR
 
 GridIndex = int | list[int]
 """The place of a variance on the grid; for a structured prior, one for each layer."""
-
-ONE_FAMILY = (
-    "A prior may be structured, implicit or have dropout, but only one of them. "
-    "One that was learnt for a regression has scales, as an implicit one does."
-)
 
 
 @jax.tree_util.register_dataclass
@@ -74,9 +75,7 @@ class Prior:
     member: Member | None = field(default=None, repr=False, metadata={"static": True})
     pretrained: Pretraining | None = field(default=None, repr=False, metadata={"static": True})
 
-    layers = property(lambda self: getattr(self.family, "layers", None))
-    scales = property(lambda self: getattr(self.family, "scales", None))
-    dropout = property(lambda self: getattr(self.family, "dropout", 0.0))
+    # Making one
 
     @staticmethod
     def at_init(
@@ -90,7 +89,7 @@ class Prior:
         grid: VarianceGrid | None = None,
         candidates: Candidates = 1,
         pretrained: Pretraining | None = None,
-    ) -> "Prior":
+    ) -> Prior:
         """Centre a prior on a random initialisation, which sees no data.
 
         Args:
@@ -108,19 +107,22 @@ class Prior:
                 has a variance of its own.
             grid: The variances that training may choose among. By default from e⁻¹⁶ to about e⁴, or with
                 a structure from e⁻¹⁰ to about e¹⁰.
-            candidates: See the attribute: a number, or a member of a `SearchSpace`, which is then counted.
+            candidates: Among how many priors or models, listed beforehand, this one is picked with the help
+                of the data; or its member of a `SearchSpace`, which is then counted. It is charged.
             pretrained: An encoder's `pretraining`, if the features or the weights come from it. The
                 certificate then names the checkpoint, and assumes that it never saw the examples.
 
         Returns:
             The prior.
 
-        >>> nv.Prior.at_init(model, key, input_shape=(4,)).origin
+        >>> import jax, nonvacuous as nv
+        >>> nv.Prior.at_init(nv.MLP(hidden=(8,)), jax.random.key(0), input_shape=(4,)).origin
         'module'
         """
-        mean, fixed, origin, typed = initialised(model, key, example_from(input_shape, input_dtype), frozen)
-        family = family_for(mean, fixed, structure)
-        return Prior.sealed(mean, typed, grid, origin, candidates, fixed, family, pretrained)
+        example = example_from(input_shape, input_dtype)
+        mean, frozen_positions, origin, typed_key = initialised(model, key, example, frozen)
+        family = family_for(mean, frozen_positions, structure)
+        return Prior.sealed(mean, typed_key, grid, origin, candidates, frozen_positions, family, pretrained)
 
     @staticmethod
     def declared(
@@ -131,7 +133,7 @@ class Prior:
         grid: VarianceGrid | None = None,
         candidates: Candidates = 1,
         pretrained: Pretraining | None = None,
-    ) -> "Prior":
+    ) -> Prior:
         """Centre a prior on weights that you declare independent of the examples.
 
         The library cannot check this, so the certificate prints it as an assumption.
@@ -139,17 +141,25 @@ class Prior:
         Args:
             weights: A pytree of arrays, an NNX or Equinox module, or a `TrainState` with its other
                 collections.
-            frozen, structure, grid, candidates, pretrained: As for `at_init`.
+            frozen: The leaves that get no noise and no training: names that occur in their paths, or a
+                function of a path.
+            structure: A `Taper` for any of the layers, by name. With it, each layer has its own variance.
+            grid: The variances that training may choose among.
+            candidates: Among how many priors or models this one is picked with the help of the data; or its
+                member of a `SearchSpace`.
+            pretrained: An encoder's `pretraining`, if the features or the weights come from it.
 
         Returns:
             The prior.
 
-        >>> nv.Prior.declared(model.init(key, x), frozen="Dense_0").origin
+        >>> import numpy as np, nonvacuous as nv
+        >>> weights = {"backbone": np.eye(4), "head": np.zeros((4, 1))}
+        >>> nv.Prior.declared(weights, frozen="backbone").origin
         'declared'
         """
-        mean, fixed = checked_variables(weights, frozen)
-        family = family_for(mean, fixed, structure)
-        return Prior.sealed(mean, None, grid, "declared", candidates, fixed, family, pretrained)
+        mean, frozen_positions = checked_variables(weights, frozen)
+        family = family_for(mean, frozen_positions, structure)
+        return Prior.sealed(mean, None, grid, "declared", candidates, frozen_positions, family, pretrained)
 
     @staticmethod
     def learn(
@@ -160,11 +170,11 @@ class Prior:
         risk: Risk = ERROR,
         groups: Any = None,
         share: float = 0.5,
-        start: "Prior | None" = None,
+        start: Prior | None = None,
         grid: VarianceGrid | None = None,
         independent: bool = False,
         **training: Any,
-    ) -> "Prior":
+    ) -> Prior:
         """Centre a prior on a network trained on a random share of the rows.
 
         Give `fit` and `certify` all the same data. The posterior then trains on every row, and the bound
@@ -217,7 +227,7 @@ class Prior:
         frozen: Collection[int] = (),
         family: Family | None = None,
         pretrained: Pretraining | None = None,
-    ) -> "Prior":
+    ) -> Prior:
         """Make a prior, and seal it with its hash. The caller vouches for its `origin`."""
         if isinstance(candidates, SearchSpace):
             raise InputError(
@@ -231,10 +241,23 @@ class Prior:
                 "pretrained must be an encoder's `pretraining`, or a nonvacuous.pretrained.Pretraining, "
                 f"not a {type(pretrained).__name__}."
             )
-        family, unsealed = family or Family(), jnp.zeros(0, jnp.uint8)
-        grid, fixed = family.default_grid if grid is None else grid, tuple(sorted(frozen))
-        prior = Prior(mean, key, unsealed, None, grid, origin, int(count), fixed, family, member, pretrained)
-        return prior.resealed()
+        family = family or Family()
+        unsealed = Prior(
+            mean=mean,
+            key=key,
+            seal=jnp.zeros(0, jnp.uint8),
+            split=None,
+            grid=family.default_grid if grid is None else grid,
+            origin=origin,
+            candidates=int(count),
+            frozen=tuple(sorted(frozen)),
+            family=family,
+            member=member,
+            pretrained=pretrained,
+        )
+        return unsealed.resealed()
+
+    # The seal
 
     def resealed(self, **changes: Any) -> Self:
         """Change some fields, and seal the result. Only functions that make one prior from another may."""
@@ -244,53 +267,79 @@ class Prior:
         if type(self.family) not in (Family, type(prior.family)):
             raise InputError(ONE_FAMILY)
         prior.family.check(jax.tree.leaves(prior.mean), prior.free)
-        return replace(prior, seal=jax.device_put(np.frombuffer(bytes.fromhex(prior._hash()), np.uint8)))
-
-    @property
-    def free(self) -> list[int]:
-        """The positions of the leaves that are not frozen."""
-        return sorted(set(range(len(jax.tree.leaves(self.mean)))) - set(self.frozen))
-
-    def layer_of(self, position: int) -> Layer:
-        """The layer that holds a leaf. An isotropic prior is one layer, without a taper."""
-        return self.family.layer_of(position, self.free)
+        seal = np.frombuffer(bytes.fromhex(prior._hash()), np.uint8)
+        return replace(prior, seal=jax.device_put(seal))
 
     def fingerprint(self) -> str:
         """The hash of its arrays and its split. A prior changed since it was made is refused."""
-        if (current := self._hash()) != np.asarray(self.seal).tobytes().hex():
+        current = self._hash()
+        if current != np.asarray(self.seal).tobytes().hex():
             raise InputError(
                 "The prior was changed after it was made. A prior must not see the data; "
                 "pass trained weights as start=."
             )
         return current
 
+    def _hash(self) -> str:
+        arrays = jax.tree.leaves(self.mean)
+        if self.frozen:
+            arrays.append(np.array(self.frozen, np.int64))
+        if self.split is not None:
+            sizes = np.array([self.split.total, self.split.size], np.int64)
+            arrays += [self.split.seed, self.split.data, sizes]
+            if self.split.unit == "group":
+                arrays.append(np.frombuffer(b"group", np.uint8))
+        return fingerprint([*arrays, *self.family.hashed()])
+
+    # What a bound needs of it
+
     def bound_rows(self, examples: tuple[Any, Any], groups: Groups = None) -> Rows:
         """The rows that the prior never saw. With groups, it saw none of their groups either."""
         examples = Examples(*examples)
-        return np.arange(len(examples.y)) if self.split is None else self.split.rows(examples, groups)[1]
+        if self.split is None:
+            return np.arange(len(examples.y))
+        _, rows = self.split.rows(examples, groups)
+        return rows
 
     def selection_cost(self, index: int | Sequence[int]) -> float:
         """The nats of the union bound for the grid's variance `index`, or one for each layer, rounded up."""
-        return (math.fsum(map(self.grid.cost, np.ravel(index).tolist())) + self.fixed_cost) * (1 + 1e-14)
+        of_variances = math.fsum(self.grid.cost(each) for each in np.ravel(index).tolist())
+        return (of_variances + self.fixed_cost) * (1 + 1e-14)
+
+    @property
+    def fixed_cost(self) -> float:
+        """The nats charged for all but the variances: the candidates, and any tapers or dropout rate."""
+        return math.fsum([math.log(self.candidates), *self.family.costs])
 
     def relaxed_cost(self, log_variance: jax.Array) -> jax.Array:
         """`selection_cost` between the grid's points, for training."""
         return jnp.sum(self.grid.relaxed_cost(log_variance)) + self.fixed_cost
 
     @property
-    def fixed_cost(self) -> float:
-        """The nats charged for all but the variances."""
-        return math.fsum([math.log(self.candidates), *self.family.costs])
+    def free(self) -> list[int]:
+        """The positions of the leaves that are not frozen."""
+        every = range(len(jax.tree.leaves(self.mean)))
+        return sorted(set(every) - set(self.frozen))
 
-    def _hash(self) -> str:
-        arrays = [*jax.tree.leaves(self.mean), *([np.array(self.frozen, np.int64)] if self.frozen else [])]
-        if (split := self.split) is not None:
-            arrays += [split.seed, split.data, np.array([split.total, split.size], np.int64)]
-            arrays += [np.frombuffer(b"group", np.uint8)] if split.unit == "group" else []
-        return fingerprint([*arrays, *self.family.hashed()])
+    def layer_of(self, position: int) -> Layer:
+        """The layer that holds a leaf. An isotropic prior is one layer, without a taper."""
+        return self.family.layer_of(position, self.free)
+
+    @property
+    def layers(self) -> tuple[Layer, ...] | None:
+        return getattr(self.family, "layers", None)
+
+    @property
+    def scales(self) -> Leaves | None:
+        return getattr(self.family, "scales", None)
+
+    @property
+    def dropout(self) -> float:
+        return getattr(self.family, "dropout", 0.0)
 
 
 def check_prior(prior: object, name: str = "prior") -> None:
+    """Refuse what is no prior, or is one that was changed after it was sealed."""
     if not isinstance(prior, Prior):
         raise InputError(
             f"{name} must come from Prior.at_init, Prior.declared or Prior.learn, "

@@ -44,7 +44,9 @@ class Split:
         """Give the prior a random `share` of the examples, or of their groups."""
         total = unit_count(groups, np.arange(len(examples.y)))
         size = _prior_size(total, share, unit_of(groups))
-        return cls.stored(seed_bytes(key, "split").hex(), _hash(examples, groups), total, size, unit_of(groups))
+        return cls.stored(
+            seed_bytes(key, "split").hex(), _hash(examples, groups), total, size, unit_of(groups)
+        )
 
     def rows(self, examples: Examples, groups: Groups = None) -> tuple[Rows, Rows]:
         """The prior's rows and the bound's, if these are the examples and the groups that were split."""

@@ -1,52 +1,49 @@
-"""Running a network over the examples and scoring it, in memory that does not grow with the trials."""
+"""Scoring a network on the bound's rows: a stochastic one by Monte Carlo, and an ordinary one in one pass.
+
+Monte Carlo makes whole passes over the rows, with fresh weights for each row of each pass. Their number
+is fixed before any draw. The rows go through in chunks, so memory does not grow with the trials.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from nonvacuous.core.chunks import chunk_shape, divided_up, even_share, rows_at_once
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import check_count
 from nonvacuous.core.identity import Identity, Keyed
 from nonvacuous.core.trees import Params
-from nonvacuous.inputs.adapters import Model
-from nonvacuous.inputs.examples import Data, Examples, Rows
+from nonvacuous.inputs.examples import Examples, Rows
 from nonvacuous.inputs.features import Batch
-from nonvacuous.inputs.groups import checked_groups
-from nonvacuous.inputs.parameters import plain
 from nonvacuous.progress import Progress, Update, check_progress, silent
 from nonvacuous.proof.counts import Count, Sample, Sums
-from nonvacuous.proof.network import Network, trace_on
+from nonvacuous.proof.network import Network
 from nonvacuous.proof.posterior import Posterior
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.risks.risk import Risk, Targets, float32_above
 from nonvacuous.risks.zero_one import ERROR, mistakes
 
-# How many numbers one compiled call may hold on each device.
-_BUDGET = 1 << 23
-_ACCELERATOR_BUDGET = 1 << 27
-_MAX_PASSES_AT_ONCE = 32
-# A frozen part is slow to run for a few trials, so a model that is mostly one may hold so many times more.
-_FROZEN_BUDGETS = 8
-# For the rows that are only shown beside the risk.
-_TRIALS_ASIDE = 20_000
+# Under one class's error the other classes are only shown, and get about so many trials.
+_TRIALS_ONLY_SHOWN = 20_000
 _STAGE = "Monte Carlo"
 
-Scorer = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, ...]]
-"""(logits for some passes, targets, which passes count) → the losses, the mistakes and the capped losses."""
+
+class Scores(NamedTuple):
+    """A chunk's losses, mistakes and capped losses. Each has a column for each row, which is to be summed."""
+
+    losses: jax.Array
+    mistakes: jax.Array
+    capped: jax.Array
 
 
-class Chunk(NamedTuple):
-    """Examples, padded to one shape. Only the first `real` rows count."""
-
-    x: Batch
-    y: Targets
-    real: int
+Scorer = Callable[[jax.Array, jax.Array, jax.Array], Scores]
+"""(logits for some passes, targets, which of those passes count) → their scores."""
 
 
 def count_errors(
@@ -58,67 +55,84 @@ def count_errors(
     devices: Devices,
     progress: Progress = silent,
 ) -> Count:
-    """Measure a stochastic network by Monte Carlo: whole passes, with fresh weights for each row of each."""
+    """Measure a stochastic network by at least so many Monte Carlo trials."""
     check_count("trials", trials)
     check_progress(progress)
-    outputs, posterior = sampler.network.outputs, sampler.arranged(posterior)
-    planned, score = _passes(sample, int(trials), outputs), scorer(sample, outputs)
-    posterior, sums = devices.replicate(posterior), np.zeros((3, len(planned)))
+    outputs = sampler.network.outputs
+    passes = _planned_passes(sample, int(trials), outputs)
+    calls = _calls(sampler, sampler.arranged(posterior), sample, passes, key, devices)
 
-    def calls() -> Iterator[tuple[Rows, int, Any]]:
-        for stage, passes in enumerate(np.unique(planned).tolist()):
-            places = np.flatnonzero(planned == passes)
-            together, most = chunk_shape(sampler, posterior, passes, devices.platform)
-            size = devices.count * even_share(-(-len(places) // devices.count), most)
-            own = devices.replicate(jax.random.fold_in(key, np.uint32(2**32 - stage)) if stage else key)
-            for position, (x, y, real) in enumerate(chunks(sample.examples, sample.rows[places], size)):
-                sharded, done = devices.shard((x, y)), places[position * size :][:real]
-                for number, first_pass in enumerate(range(0, passes, together)):
-                    counted, place = np.arange(first_pass, first_pass + together) < passes, (number, position)
-                    scores = chunk_scores(sampler, score, devices, posterior, *sharded, counted, own, place)
-                    yield done, real * int(counted.sum()), scores
-
-    lost, reached, total = 0.0, 0, int(planned.sum())
-    progress(Update(_STAGE, 0, total, {}))
-    # Reading each result one call late keeps the device busy while the host prepares the next chunk.
-    for (places, number, scores), _ in itertools.pairwise(itertools.chain(calls(), [(planned, 0, ())])):
-        sums[:, places] += (added := _on_host(scores, len(places)))
-        lost, reached = lost + float(added[0].sum()), reached + number
-        progress(Update(_STAGE, reached, total, {"error": lost / reached}))
-    return sample.added_up(Sums(sums[0], sums[1], sums[2], planned), outputs)
+    sums = np.zeros((len(Scores._fields), len(sample.rows)))
+    total = int(passes.sum())
+    done = 0
+    lost = 0.0
+    progress(Update(_STAGE, done, total, {}))
+    for call in _one_late(calls):
+        added = _on_host(call.scores, len(call.places))
+        sums[:, call.places] += added
+        done += call.passes * len(call.places)
+        lost += float(added[0].sum())
+        progress(Update(_STAGE, done, total, {"error": lost / done}))
+    losses, wrong, capped = sums
+    return sample.added_up(Sums(losses, wrong, capped, passes), outputs)
 
 
-def _passes(sample: Sample, trials: int, outputs: int) -> NDArray[np.int64]:
+def _planned_passes(sample: Sample, trials: int, outputs: int) -> NDArray[np.int64]:
     """How often each row is scored. It follows from the labels and groups, before any draw."""
     if sample.risk.by_class:
         sizes = np.maximum(sample.class_sizes(outputs), 1)
+        needed = np.ceil(trials / (sizes * len(sizes)))
         # Classes with equal passes share their compiled code, so those are rounded up to a power of two.
-        each = 2 ** np.ceil(np.log2(-(-trials // (sizes * len(sizes))))).astype(np.int64)
-        return np.asarray(each[np.maximum(sample.targets, 0)])
-    counted, passes = sample.risk.counted(sample.targets), -(-trials // sample.n)
-    return np.where(counted, passes, min(passes, -(-_TRIALS_ASIDE // max(1, int(np.sum(~counted))))))
+        by_class = 2 ** np.ceil(np.log2(needed)).astype(np.int64)
+        return np.asarray(by_class[np.maximum(sample.targets, 0)])
+    passes = divided_up(trials, sample.n)
+    is_counted = sample.risk.counted(sample.targets)
+    only_shown = max(1, int(np.sum(~is_counted)))
+    return np.where(is_counted, passes, min(passes, divided_up(_TRIALS_ONLY_SHOWN, only_shown)))
 
 
-def chunk_shape(sampler: Sampler, posterior: Posterior, passes: int, platform: str) -> tuple[int, int]:
-    """How many of the passes one compiled call makes, and over how many rows at most."""
-    network, prior, whole = sampler.network, posterior.prior, sampler.floats_per_trial(posterior)
-    per_row, leaves = network.fixed_activations(prior.free), jax.tree.leaves(prior.mean)
-    per_trial, budget = whole - per_row, _budget(platform)
-    if per_row + sum(leaves[position].size for position in prior.frozen) > per_trial + 2 * network.features:
-        together = even_share(passes, max(1, _FROZEN_BUDGETS * budget // per_trial))
-        return together, max(1, _FROZEN_BUDGETS * budget // (per_row + together * per_trial))
-    trials = max(1, budget // whole)
-    together = even_share(passes, min(trials, _MAX_PASSES_AT_ONCE))
-    return together, min(trials // together, rows_at_once(network, platform))
+class _Call(NamedTuple):
+    """What one compiled call scored: so many `passes` over the sample's rows at these `places`."""
+
+    places: Rows
+    passes: int
+    scores: Scores
 
 
-def rows_at_once(network: Network, platform: str) -> int:
-    """How many examples' features and activations fit the budget."""
-    return network.rows_within(_budget(platform))
+def _calls(
+    sampler: Sampler,
+    posterior: Posterior,
+    sample: Sample,
+    planned: NDArray[np.int64],
+    key: jax.Array,
+    devices: Devices,
+) -> Iterator[_Call]:
+    """Score each row as often as was planned. No two calls have the same stage and place, and so noise."""
+    score = scorer(sample, sampler.network.outputs)
+    posterior = devices.replicate(posterior)
+    # The rows that get equally many passes are a stage. Most risks have just one.
+    for stage, passes in enumerate(np.unique(planned).tolist()):
+        places = np.flatnonzero(planned == passes)
+        # Stages count down from 2³², and places up from 0, so the keys that they fold in differ.
+        stage_key = devices.replicate(jax.random.fold_in(key, np.uint32(2**32 - stage)) if stage else key)
+        together, max_rows = chunk_shape(sampler, posterior, passes, devices.platform)
+        size = devices.count * even_share(divided_up(len(places), devices.count), max_rows)
+
+        for chunk_number, chunk in enumerate(chunks(sample.examples, sample.rows[places], size)):
+            x, y = devices.shard((chunk.x, chunk.y))
+            chunk_places = places[chunk_number * size :][: chunk.real]
+            for call_number, first_pass in enumerate(range(0, passes, together)):
+                counted = np.arange(first_pass, first_pass + together) < passes
+                place = (call_number, chunk_number)
+                scores = chunk_scores(sampler, score, devices, posterior, x, y, counted, stage_key, place)
+                yield _Call(chunk_places, int(counted.sum()), scores)
 
 
-def _budget(platform: str) -> int:
-    return _BUDGET if platform == "cpu" else _ACCELERATOR_BUDGET
+def _one_late(calls: Iterator[_Call]) -> Iterator[_Call]:
+    """Give each call once the next has started, which keeps the device busy while the host adds up."""
+    for call, _ in itertools.pairwise(itertools.chain(calls, [None])):
+        assert call is not None
+        yield call
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -132,101 +146,91 @@ def chunk_scores(
     counted: jax.Array,
     key: jax.Array,
     place: tuple[int, int],
-) -> tuple[jax.Array, ...]:
+) -> Scores:
     """Score the passes marked `counted`. Each `place`, a pair of numbers, has noise of its own."""
-    key = jax.random.fold_in(jax.random.fold_in(key, place[0]), place[1])
-    return devices.whole(score(sampler.independent(posterior, x, key, len(counted)), y, counted))
-
-
-def scorer(sample: Sample, outputs: int) -> Scorer:
-    """The sample's scoring function, which equals another only if the two certainly compute the same."""
-    risk, y = ERROR if sample.risk.zero_one else sample.risk, sample.examples.y
-    if not risk.own:
-        return Keyed(functools.partial(_scores, risk, False), risk)
-    # A user's function may read something that has changed since it was last compiled.
-    identity = Identity.at(risk.clipped, np.zeros((1, outputs), np.float32), y[:1])
-    return Keyed(functools.partial(_scores, risk, identity.opaque), identity.cache_key())
-
-
-def _scores(
-    risk: Risk, in_turn: bool, logits: jax.Array, targets: jax.Array, counted: jax.Array
-) -> tuple[jax.Array, ...]:
-    """Only whole numbers are added up here. The host adds the others, in float64."""
-
-    def times(events: jax.Array) -> jax.Array:
-        return jnp.sum(events & counted[:, None], axis=0, dtype=jnp.int32, keepdims=True)
-
-    never = jnp.zeros((1, len(targets)), jnp.int32)
-    wrong = times(mistakes(logits, targets)) if risk.classifies else never
-    if risk.zero_one:
-        return wrong, wrong, never
-    if in_turn:
-        # Under `vmap`, a callback may be handed all the rows at once.
-        losses = jax.lax.map(
-            lambda each: jax.lax.map(
-                lambda row: risk.clipped(row[0][None], row[1][None])[0], (each, targets)
-            ),
-            logits,
-        )
-    else:
-        losses = jax.vmap(risk.clipped, (0, None))(logits, targets)
-    return jnp.where(counted[:, None], losses, 0), wrong, times(losses == float32_above(risk.maximum))
-
-
-def _on_host(scores: Sequence[jax.Array], real: int) -> NDArray[np.float64]:
-    return np.array([np.asarray(each)[:, :real].sum(axis=0, dtype=np.float64) for each in scores])
-
-
-def error_rate(model: Model, params: Params, data: Data, *, risk: Risk = ERROR, groups: Any = None) -> float:
-    """Measure one ordinary network's error, or another risk. This is not a certificate.
-
-    Args:
-        model, data, risk, groups: As for `certify`.
-        params: Its parameters, or a module or a `TrainState` that holds them.
-
-    Returns:
-        Its mean loss. For the error, a tie for the top logit, or a logit that is not finite, is wrong.
-
-    >>> nv.error_rate(model, posterior.mean, data) < 0.1
-    True
-    """
-    params = plain(params)
-    network, examples = trace_on(model, params, data, exact=True, risk=risk)
-    rows = np.arange(len(examples.y))
-    sample = Sample(examples, rows, risk, checked_groups(groups, len(rows)))
-    return plain_count(network, params, sample).rate if sample.n else float("nan")
+    for number in place:
+        key = jax.random.fold_in(key, number)
+    logits = sampler.independent(posterior, x, key, len(counted))
+    return devices.whole(score(logits, y, counted))
 
 
 def plain_count(network: Network, params: Params, sample: Sample) -> Count:
     """Measure one ordinary network, in one pass."""
-    leaves, score = jax.device_put(jax.tree.leaves(params)), scorer(sample, network.outputs)
+    leaves = jax.device_put(jax.tree.leaves(params))
+    score = scorer(sample, network.outputs)
     size = even_share(len(sample.rows), rows_at_once(network, jax.default_backend()))
-    pieces = chunks(sample.examples, sample.rows, size)
-    sums = np.hstack([_on_host(_plain_scores(network, score, leaves, x, y), real) for x, y, real in pieces])
-    return sample.added_up(
-        Sums(sums[0], sums[1], sums[2], np.ones(len(sample.rows), np.int64)), network.outputs
-    )
+    by_chunk = [
+        _on_host(_plain_scores(network, score, leaves, chunk.x, chunk.y), chunk.real)
+        for chunk in chunks(sample.examples, sample.rows, size)
+    ]
+    losses, wrong, capped = np.hstack(by_chunk)
+    passes = np.ones(len(sample.rows), np.int64)
+    return sample.added_up(Sums(losses, wrong, capped, passes), network.outputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _plain_scores(
     network: Network, score: Scorer, leaves: Sequence[jax.Array], x: Batch, y: jax.Array
-) -> tuple[jax.Array, ...]:
-    return score(jax.vmap(network.logits, (None, 0))(leaves, x)[None], y, jnp.ones(1, bool))
+) -> Scores:
+    logits = jax.vmap(network.logits, (None, 0))(leaves, x)
+    return score(logits[None], y, jnp.ones(1, bool))
+
+
+def scorer(sample: Sample, outputs: int) -> Scorer:
+    """The sample's scoring function, which equals another only if the two certainly compute the same."""
+    risk = ERROR if sample.risk.zero_one else sample.risk
+    if not risk.own:
+        return Keyed(functools.partial(_scores, risk, row_by_row=False), risk)
+    # A user's function may read something that has changed since it was last compiled.
+    identity = Identity.at(risk.clipped, np.zeros((1, outputs), np.float32), sample.examples.y[:1])
+    # Under `vmap`, a callback in it may be handed all the rows at once.
+    return Keyed(functools.partial(_scores, risk, row_by_row=identity.opaque), identity.cache_key())
+
+
+def _scores(
+    risk: Risk, logits: jax.Array, targets: jax.Array, counted: jax.Array, *, row_by_row: bool
+) -> Scores:
+    """Only whole numbers are added up here. The host adds the others, in float64."""
+
+    def how_often(events: jax.Array) -> jax.Array:
+        return jnp.sum(events & counted[:, None], axis=0, dtype=jnp.int32, keepdims=True)
+
+    def of_row(row: tuple[jax.Array, jax.Array]) -> jax.Array:
+        outputs, target = row
+        return risk.clipped(outputs[None], target[None])[0]
+
+    never = jnp.zeros((1, len(targets)), jnp.int32)
+    wrong = how_often(mistakes(logits, targets)) if risk.classifies else never
+    if risk.zero_one:
+        return Scores(wrong, wrong, never)
+    if row_by_row:
+        losses = jax.lax.map(lambda of_pass: jax.lax.map(of_row, (of_pass, targets)), logits)
+    else:
+        losses = jax.vmap(risk.clipped, (0, None))(logits, targets)
+    at_cap = how_often(losses == float32_above(risk.maximum))
+    return Scores(jnp.where(counted[:, None], losses, 0), wrong, at_cap)
+
+
+def _on_host(scores: Scores, real: int) -> NDArray[np.float64]:
+    """Each real row's three sums, in float64."""
+    return np.array([np.asarray(each)[:, :real].sum(axis=0, dtype=np.float64) for each in scores])
+
+
+class Chunk(NamedTuple):
+    """Examples, padded to one shape. Only the first `real` rows count."""
+
+    x: Batch
+    y: Targets
+    real: int
 
 
 def chunks(examples: Examples, rows: Rows, size: int) -> Iterator[Chunk]:
     """Cut the rows into chunks of one size, so that one compiled program serves all."""
     for start in range(0, len(rows), size):
-        taken, real = (
-            rows[np.minimum(np.arange(start, start + size), len(rows) - 1)],
-            min(size, len(rows) - start),
-        )
-        # A slice spares the copy.
-        adjacent = real == size and taken[-1] - taken[0] == size - 1
-        yield Chunk(*examples.take(slice(taken[0], taken[-1] + 1) if adjacent else taken), real)
-
-
-def even_share(total: int, most: int) -> int:
-    """The least size that cuts `total` into as few pieces as the size `most` does."""
-    return -(-total // -(-total // most))
+        real = rows[start : start + size]
+        if len(real) == size and real[-1] - real[0] == size - 1:
+            # A slice spares the copy.
+            x, y = examples.take(slice(real[0], real[-1] + 1))
+        else:
+            x, y = examples.take(np.pad(real, (0, size - len(real)), mode="edge"))
+        yield Chunk(x, y, len(real))

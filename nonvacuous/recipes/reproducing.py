@@ -21,11 +21,11 @@ from nonvacuous.deterministic.functions import single_draw
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.models.networks import MLP
 from nonvacuous.pipeline import check_one_host, count_test_errors
+from nonvacuous.predictions import error_rate
 from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.certify import Stochastic, certify
 from nonvacuous.proof.posterior import Posterior
 from nonvacuous.proof.prior import Prior
-from nonvacuous.proof.trials import error_rate
 from nonvacuous.recipes.columns import Column, column_named
 from nonvacuous.recipes.paper import RECIPES, Optimizer, Recipe
 from nonvacuous.risks.zero_one import ERROR

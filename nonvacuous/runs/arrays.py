@@ -22,9 +22,8 @@ from nonvacuous.families.search_space import MAX_CANDIDATES, Member
 from nonvacuous.inputs.equinox import is_equinox
 from nonvacuous.inputs.parameters import Origin
 from nonvacuous.inputs.pretraining import Pretraining
-from nonvacuous.proof.blocks import Block, Slot
 from nonvacuous.proof.certificate import Whole
-from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.posterior import Block, Posterior, Slot
 from nonvacuous.proof.prior import GridIndex, Prior
 from nonvacuous.proof.split import Split
 

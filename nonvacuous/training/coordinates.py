@@ -12,7 +12,7 @@ import numpy as np
 from nonvacuous.core.errors import InputError
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.inputs.parameters import changed_frozen
-from nonvacuous.proof.blocks import Block, Slot
+from nonvacuous.proof.posterior import Block, Slot
 from nonvacuous.proof.prior import Prior
 
 Coordinates = Literal["whitened", "raw"]

@@ -17,10 +17,9 @@ from nonvacuous.core.errors import check_choice
 from nonvacuous.core.programs import bind
 from nonvacuous.core.randomness import normals
 from nonvacuous.inputs.features import Batch, Features, row_count
-from nonvacuous.proof.blocks import Block, root
 from nonvacuous.proof.dense import DenseLayer
 from nonvacuous.proof.network import Network
-from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.posterior import Block, Posterior, root
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.risks.risk import Outputs

@@ -27,8 +27,8 @@ from nonvacuous.inputs.examples import Data, Examples, Rows
 from nonvacuous.inputs.features import Batch
 from nonvacuous.inputs.groups import Groups, among, checked_groups
 from nonvacuous.progress import Progress, Update, silent
-from nonvacuous.proof.blocks import Slot
 from nonvacuous.proof.network import Network, batch_logits, trace_on
+from nonvacuous.proof.posterior import Slot
 from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.proof.split import Split
 from nonvacuous.risks.risk import Risk

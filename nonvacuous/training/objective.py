@@ -28,9 +28,8 @@ from nonvacuous.inputs.features import Batch, Features, checked_inputs, taken
 from nonvacuous.inputs.frames import ColumnNames, column_names
 from nonvacuous.inputs.groups import Groups, Unit, among, checked_groups, shares, unit_count, unit_of
 from nonvacuous.inputs.parameters import leaves_like
-from nonvacuous.proof.blocks import LOG_RATIO_LIMIT, Block, Slot
 from nonvacuous.proof.network import Network, trace_on
-from nonvacuous.proof.posterior import Posterior
+from nonvacuous.proof.posterior import LOG_RATIO_LIMIT, Block, Posterior, Slot
 from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.proof.sampler import layers_under
 from nonvacuous.risks.risk import Outputs, Risk

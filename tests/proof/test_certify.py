@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 import nonvacuous as nv
+from nonvacuous.core import chunks
 from nonvacuous.core.randomness import normals, stream
 from nonvacuous.deterministic import single_draw
-from nonvacuous.proof import trials as monte_carlo
 from tests.support import SMALL, blobs, diagonal, true_bound
 
 KEY = jax.random.key(0)
@@ -73,7 +73,7 @@ def test_the_two_samplers_and_a_plain_loop_agree(run, data):
 @pytest.mark.parametrize(("model", "sampler"), [(linear, "local"), (elementwise, "weights")])
 def test_error_counts_have_the_mean_and_variance_of_independent_trials(monkeypatch, model, sampler):
     # Copies of one example in several chunks and groups of passes: any shared noise inflates the variance.
-    monkeypatch.setattr(monte_carlo, "_BUDGET", 600)
+    monkeypatch.setattr(chunks, "CPU_FLOATS", 600)
     x, y = np.ones((11, 6), np.float32), np.ones(11)
     prior, posterior = linear_posterior(np.full(6, 0.2))
     runs = [
@@ -89,7 +89,7 @@ def test_error_counts_have_the_mean_and_variance_of_independent_trials(monkeypat
 
 
 def test_padding_is_not_counted(monkeypatch):
-    monkeypatch.setattr(monte_carlo, "_BUDGET", 3000)
+    monkeypatch.setattr(chunks, "CPU_FLOATS", 3000)
     x, y = blobs(1009)
     y[-1] = x[-1, 1] < x[-1, 0]
     prior, posterior = linear_posterior(log_ratio=-60)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.proof.blocks import Slot
+from nonvacuous.proof.posterior import Slot
 from nonvacuous.training.coordinates import kl_estimate
 from tests.support import SMALL, dense_gaussian, diagonal, scrambled
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
+from nonvacuous.core.chunks import chunk_shape
 from nonvacuous.proof.network import trace_on
 from nonvacuous.proof.sampler import Sampler
-from nonvacuous.proof.trials import chunk_shape
 from nonvacuous.training import features
 from tests.support import Built, scrambled
 

@@ -6,12 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from nonvacuous.proof.convolutions import drawn_convolutions
+from nonvacuous.core.convolutions import drawn_convolutions
 
 
 def replaced(x, kernel, free=(1,), **options):
     convolve = functools.partial(jax.lax.conv_general_dilated, **options)
-    return convolve, drawn_convolutions(jax.make_jaxpr(convolve)(x, kernel).jaxpr, free)
+    jaxpr = jax.make_jaxpr(convolve)(x, kernel).jaxpr
+    return convolve, drawn_convolutions(jaxpr, {jaxpr.invars[position] for position in free})
 
 
 @pytest.mark.parametrize("seed", range(12))
