@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, QuantileTransformer, StandardScaler
 
 import nonvacuous as nv
-from nonvacuous.sklearn import CertifiedClassifier, CertifiedRegressor
+from nonvacuous.sklearn.estimators import CertifiedClassifier, CertifiedRegressor
 from nonvacuous.training import tuning
 
 RNG = np.random.default_rng(0)

@@ -9,7 +9,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import nonvacuous as nv
 from nonvacuous.proof.split import prior_rows
-from nonvacuous.sklearn import CertifiedClassifier, CertifiedRegressor, DriftWarning
+from nonvacuous.sklearn.base import DriftWarning
+from nonvacuous.sklearn.estimators import CertifiedClassifier, CertifiedRegressor
 from nonvacuous.tables.options import Options
 from nonvacuous.training import tuning
 

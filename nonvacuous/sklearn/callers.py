@@ -75,6 +75,7 @@ def learns(step: Any) -> bool:
 
 
 def _fitting_calls(innermost: FrameType | None) -> list[FrameType]:
+    """The frames of a stack in which scikit-learn or imbalanced-learn fits something, innermost first."""
     return [
         frame
         for frame, _ in traceback.walk_stack(innermost)
@@ -89,13 +90,16 @@ def _subject(call: FrameType) -> Any:
 
 
 def _with_calls(callers: Callers, calls: list[FrameType], estimator: Any) -> Callers:
+    """Add what these calls show to what is known of the callers."""
     being_fitted = [estimator, *map(_subject, calls)]
-    leaks = (_leak_in(call.f_locals.get("self"), being_fitted) for call in calls)
-    leak = next(filter(None, leaks), callers.leak)
-    return Callers(leak, callers.need_groups or any(map(_keeps_grouped_folds, calls)))
+    leaks = [_leak_in(call.f_locals.get("self"), being_fitted) for call in calls]
+    innermost_leak = next((leak for leak in leaks if leak is not None), callers.leak)
+    need_groups = callers.need_groups or any(_keeps_grouped_folds(call) for call in calls)
+    return Callers(innermost_leak, need_groups)
 
 
 def _keeps_grouped_folds(call: FrameType) -> bool:
+    """Whether it is a `cross_validate` that splits by groups, and returns the fitted estimators."""
     if call.f_code.co_name != "cross_validate":
         return False
     return bool(call.f_locals["return_estimator"]) and call.f_locals["groups"] is not None
@@ -123,5 +127,6 @@ def _leak_in(caller: Any, being_fitted: list[Any]) -> str | None:
 
 
 def _is_fitting(caller: Any, attribute: str, being_fitted: list[Any]) -> bool:
+    """Whether the estimator that a caller keeps under this attribute is being fitted now."""
     part = getattr(caller, attribute, None)
     return part is not None and any(part is each for each in being_fitted)
