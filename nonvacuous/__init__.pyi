@@ -32,13 +32,13 @@ from .proof.certify import certify_as as certify_as
 from .proof.posterior import Posterior as Posterior
 from .proof.prior import Prior as Prior
 from .recipes.reproducing import reproduce as reproduce
-from .runs.folder import Run as Run
+from .run import Run as Run
 from .runs.folder import load as load
 from .runs.folder import load_summary as load_summary
 from .runs.resuming import is_finished as is_finished
 from .runs.resuming import resumable_run as resumable_run
-from .runs.verification import verify as verify
-from .runs.verify import Verification as Verification
+from .runs.verdict import Verification as Verification
+from .runs.verify import verify as verify
 from .training.basis import Eigenbasis as Eigenbasis
 from .training.fit import cosine_adam as cosine_adam
 from .training.fit import fit as fit

@@ -34,7 +34,7 @@ from nonvacuous.proof.trials import count_errors
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.runs.folder import Run
+from nonvacuous.run import Run
 from nonvacuous.runs.resuming import resumable_run
 from nonvacuous.training.fit import fit
 

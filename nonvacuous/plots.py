@@ -9,8 +9,8 @@ from nonvacuous.bounds.inequality import KL
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.files import write_whole
 from nonvacuous.proof.certificate import Certificate
+from nonvacuous.run import Run, Summary
 from nonvacuous.runs.files import PLOT, check_free
-from nonvacuous.runs.folder import Run, Summary
 
 try:
     from matplotlib.figure import Figure

@@ -14,7 +14,7 @@ import pytest
 import nonvacuous as nv
 from nonvacuous.recipes import run_settings
 from nonvacuous.recipes.columns import COLUMNS
-from nonvacuous.runs.folder import certificate_of
+from nonvacuous.runs.record import certificate_of
 from tests.support import RESULTS, ROOT, script, true_bound, true_kl_inverse
 
 TABLE = RESULTS / "table"

@@ -37,9 +37,6 @@ def check_possible(stated: Certificate) -> None:
     n = stated.n if risk.trained == risk else MIN_EXAMPLES
     Setting(n, stated.delta, stated.constants).check()
     check_constants(stated.constants, inequality)
-    of_disagreement = (stated.surrogate, stated.unlabelled, stated.disagreements)
-    if any((each is None) != kind.labelled for each in of_disagreement):
-        raise InputError("A surrogate, unlabelled inputs and disagreements belong to one kind, and together.")
     _check_totals(stated)
     _check_classes(stated)
     # A user's check that yields or returns its verdict would otherwise be dropped.

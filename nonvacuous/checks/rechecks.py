@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # The probability that fresh draws fail an honest run.
 FALSE_ALARM = 1e-6
+INDEPENDENCE = "Independence"
+"""The name of the checks that, by not passing, say that the bound is void."""
 _MIN_FRESH_TRIALS = 20_000
 _MAX_FRESH_TRIALS = 3_000_000
 

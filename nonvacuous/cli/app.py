@@ -94,7 +94,7 @@ def verify(
     with display(f"Verifying {folder}") as progress:
         verification = nv.verify(folder, data=data, unlabelled=unlabelled, progress=progress)
     from nonvacuous.runs.class_names import with_labels
-    from nonvacuous.runs.folder import stored_encoding
+    from nonvacuous.runs.record import stored_encoding
 
     say(with_labels(verification, stored_encoding(folder) if verification else None))
     raise _Verdict(_STATUS[verification.status])

@@ -1,8 +1,8 @@
 from .coding import decode as decode
-from .functions import disagreement as disagreement
-from .functions import holdout as holdout
-from .functions import margin as margin
-from .functions import occam as occam
-from .functions import predict as predict
-from .functions import single_draw as single_draw
-from .functions import vote as vote
+from .compressed import occam as occam
+from .drawn import single_draw as single_draw
+from .held_out import holdout as holdout
+from .prediction import predict as predict
+from .spectral_margin import margin as margin
+from .surrogate import disagreement as disagreement
+from .voting import vote as vote

@@ -4,6 +4,9 @@ The entropy code holds whole numbers q, mostly 0, and a step for each leaf. The 
 step·q, with q in the prior's whitened coordinates. docs/run-folder.md gives the format bit by bit.
 """
 
+from __future__ import annotations
+
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -20,8 +23,11 @@ from nonvacuous.proof.prior import Prior, check_prior
 Code = Literal["entropy", "float32", "float16"]
 
 CODES = ("entropy", "float32", "float16")
-MAX_EXPONENT, MAX_LEVEL = 200, 2**20
-_BANDS, _MAX_BITS = 12, 40
+MAX_EXPONENT = 200
+MAX_LEVEL = 2**20
+_BANDS = 12
+_MAX_BITS = 40
+_CHECKSUM_BYTES = 4
 _FLOATS = {"float32": "<f4", "float16": "<f2"}
 
 
@@ -34,18 +40,21 @@ class Quantised(NamedTuple):
 
 def encode(prior: Prior, leaves: Sequence[Quantised]) -> bytes:
     """The entropy code of the prior's free leaves: its length, its bits, and a checksum."""
-    bits = "".join(leaf_bits(prior, *each) for each in zip(prior.free, leaves, strict=True))
-    size = -(-len(bits) // 8)
-    body = _varint(size) + int(bits.ljust(8 * size, "0"), 2).to_bytes(size)
+    pairs = zip(prior.free, leaves, strict=True)
+    bits = "".join(leaf_bits(prior, position, leaf) for position, leaf in pairs)
+    size = math.ceil(len(bits) / 8)
+    payload = int(bits.ljust(8 * size, "0"), 2).to_bytes(size)
+    body = _varint(size) + payload
     return body + checksum(prior, body)
 
 
 def checksum(prior: Prior, body: bytes) -> bytes:
     """A file's CRC-32. It covers the prior too, under another of which the bits would be another network."""
-    return zlib.crc32(bytes.fromhex(prior.fingerprint()) + body).to_bytes(4)
+    return zlib.crc32(bytes.fromhex(prior.fingerprint()) + body).to_bytes(_CHECKSUM_BYTES)
 
 
 def encode_floats(prior: Prior, leaves: Sequence[Any], code: Code) -> bytes:
+    """The prior's free leaves, each weight as a little-endian float."""
     with np.errstate(over="ignore"):
         rounded = [np.asarray(leaves[position]).astype(_FLOATS[code]) for position in prior.free]
     if not all(np.isfinite(leaf).all() for leaf in rounded):
@@ -59,7 +68,7 @@ def decode(prior: Prior, contents: bytes, code: Code = "entropy") -> Params:
     Args:
         prior: The prior that it was written against.
         contents: The bytes of `network.bin`.
-        code: As given to `occam`.
+        code: The code that it was written in: "entropy", "float32" or "float16".
 
     Returns:
         The parameters.
@@ -67,8 +76,14 @@ def decode(prior: Prior, contents: bytes, code: Code = "entropy") -> Params:
     Raises:
         InputError: If the file is damaged, or does not fit the prior.
 
-    >>> run = nv.deterministic.occam(model, prior, posterior.mean, data, code="float16")
-    >>> decode(prior, run.subject.code, "float16")["params"]["Dense_0"]["kernel"].shape
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    >>> data = (x, x[:, 0] > x[:, 1])
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> run = nv.deterministic.occam(model, prior, prior.mean, data, code="float16")
+    >>> nv.deterministic.decode(prior, run.subject.code, "float16")["params"]["Dense_0"]["kernel"].shape
     (4, 8)
     """
     check_prior(prior)
@@ -77,9 +92,8 @@ def decode(prior: Prior, contents: bytes, code: Code = "entropy") -> Params:
         raise InputError(f"contents must be the file's bytes, not a {type(contents).__name__}.")
     leaves, structure = jax.tree.flatten(prior.mean)
     if code == "entropy":
-        free = [
-            dequantised(prior, *each) for each in zip(prior.free, read_levels(prior, contents), strict=True)
-        ]
+        pairs = zip(prior.free, read_levels(prior, contents), strict=True)
+        free = [dequantised(prior, position, leaf) for position, leaf in pairs]
     else:
         free = _read_floats([leaves[position] for position in prior.free], contents, np.dtype(_FLOATS[code]))
     for position, leaf in zip(prior.free, free, strict=True):
@@ -89,74 +103,100 @@ def decode(prior: Prior, contents: bytes, code: Code = "entropy") -> Params:
 
 
 def dequantised(prior: Prior, position: int, leaf: Quantised) -> jax.Array:
-    whitened = jnp.asarray(np.float32(2 ** (leaf.exponent / 4)) * leaf.levels.astype(np.float32))
+    """The weights that a quantised leaf stands for."""
+    step = np.float32(2 ** (leaf.exponent / 4))
+    whitened = jnp.asarray(step * leaf.levels.astype(np.float32))
     with jax.default_matmul_precision("highest"):
-        return jnp.asarray(
-            jax.tree.leaves(prior.mean)[position] + prior.layer_of(position).coloured(whitened)
-        )
+        distance = prior.layer_of(position).coloured(whitened)
+    return jnp.asarray(jax.tree.leaves(prior.mean)[position] + distance)
 
 
 def leaf_bits(prior: Prior, position: int, leaf: Quantised) -> str:
+    """A leaf's exponent, whose sign is the lowest bit, and then each of its bands."""
+    exponent = _gamma(2 * abs(leaf.exponent) + (leaf.exponent <= 0))
+    return exponent + "".join(_band_bits(leaf.levels.ravel()[band]) for band in _bands(prior, position))
+
+
+def _band_bits(levels: NDArray[np.int64]) -> str:
     """Golomb–Rice codes of where the levels are not 0, and of what they are there."""
-    parts = [_gamma(2 * abs(leaf.exponent) + (leaf.exponent <= 0))]
-    for band in _bands(prior, position):
-        levels = leaf.levels.ravel()[band]
-        (places,) = np.nonzero(levels)
-        parts.append(_gamma(len(places) + 1))
-        if len(places):
-            sizes, gaps = np.abs(levels[places]) - 1, np.diff(places, prepend=-1) - 1
-            gap_bits, size_bits = _best_rice(gaps), _best_rice(sizes)
-            parts += [_gamma(gap_bits + 1), _gamma(size_bits + 1)]
-            for gap, size, negative in zip(gaps.tolist(), sizes.tolist(), levels[places] < 0, strict=True):
-                parts += [_rice(gap, gap_bits), "1" if negative else "0", _rice(size, size_bits)]
+    (places,) = np.nonzero(levels)
+    parts = [_gamma(len(places) + 1)]
+    if len(places):
+        gaps = np.diff(places, prepend=-1) - 1
+        sizes = np.abs(levels[places]) - 1
+        gap_bits = _best_rice(gaps)
+        size_bits = _best_rice(sizes)
+        parts += [_gamma(gap_bits + 1), _gamma(size_bits + 1)]
+        for gap, size, negative in zip(gaps.tolist(), sizes.tolist(), levels[places] < 0, strict=True):
+            parts += [_rice(gap, gap_bits), "1" if negative else "0", _rice(size, size_bits)]
     return "".join(parts)
 
 
 def read_levels(prior: Prior, contents: bytes) -> list[Quantised]:
     """The inverse of `encode`."""
-    body, centre = contents[:-4], jax.tree.leaves(prior.mean)
-    _require(len(body) > 1 and checksum(prior, body) == contents[-4:], "its checksum differs")
-    payload = next((body[at:] for at in range(1, 7) if body[:at] == _varint(max(0, len(body) - at))), b"")
-    _require(payload, "it is not as long as it says")
-    reader, leaves = _Reader(f"{int.from_bytes(payload):0{8 * len(payload)}b}"), []
+    body = contents[:-_CHECKSUM_BYTES]
+    _require(len(body) > 1 and checksum(prior, body) == contents[-_CHECKSUM_BYTES:], "its checksum differs")
+    reader = _Reader(_payload(body))
+    centre = jax.tree.leaves(prior.mean)
+    leaves = []
     for position in prior.free:
         size, negative = divmod(reader.gamma(), 2)
         _require(size <= MAX_EXPONENT, "a step is out of range")
         levels = np.zeros(centre[position].size, np.int64)
         for band in _bands(prior, position):
-            _read_band(reader, band, levels)
+            levels[band] = _read_band(reader, len(band))
         leaves.append(Quantised(-size if negative else size, levels.reshape(centre[position].shape)))
-    rest = reader.bits[reader.at :]
-    _require(len(rest) < 8 and "1" not in rest, "it holds more than the prior's parameters")
+    padding = reader.bits[reader.at :]
+    _require(len(padding) < 8 and "1" not in padding, "it holds more than the prior's parameters")
     return leaves
 
 
-def _read_band(reader: "_Reader", band: NDArray[np.int64], levels: NDArray[np.int64]) -> None:
-    count, place = reader.gamma() - 1, -1
-    gap_bits, size_bits = (reader.gamma() - 1, reader.gamma() - 1) if count else (0, 0)
+def _payload(body: bytes) -> bytes:
+    """What follows the length at the start of the body, if that is its length."""
+    header = next((at for at, byte in enumerate(body, 1) if byte < 128), len(body))
+    payload = body[header:]
+    _require(payload and body[:header] == _varint(len(payload)), "it is not as long as it says")
+    return payload
+
+
+def _read_band(reader: _Reader, size: int) -> NDArray[np.int64]:
+    levels = np.zeros(size, np.int64)
+    count = reader.gamma() - 1
+    if not count:
+        return levels
+    gap_bits = reader.gamma() - 1
+    size_bits = reader.gamma() - 1
+    place = -1
     for _ in range(count):
         place += reader.rice(gap_bits) + 1
-        level = (1 - 2 * reader.take(1)) * (reader.rice(size_bits) + 1)
-        _require(place < len(band) and abs(level) <= MAX_LEVEL, "a weight is out of range")
-        levels[band[place]] = level
+        sign = -1 if reader.take(1) else 1
+        magnitude = reader.rice(size_bits) + 1
+        _require(place < size and magnitude <= MAX_LEVEL, "a weight is out of range")
+        levels[place] = sign * magnitude
+    return levels
 
 
 class _Reader:
-    def __init__(self, bits: str) -> None:
-        self.bits, self.at = bits, 0
+    """Reads numbers from a payload's bits, starting at each byte's highest."""
+
+    def __init__(self, payload: bytes) -> None:
+        self.bits = f"{int.from_bytes(payload):0{8 * len(payload)}b}"
+        self.at = 0
 
     def take(self, count: int) -> int:
-        _require(
-            count <= _MAX_BITS and self.at + count <= len(self.bits), "a number is cut short or too long"
-        )
+        """The number in the next `count` bits."""
+        start = self.at
         self.at += count
-        return int(self.bits[self.at - count : self.at] or "0", 2)
+        _require(count <= _MAX_BITS and self.at <= len(self.bits), "a number is cut short or too long")
+        return int(self.bits[start : self.at] or "0", 2)
 
     def zeros(self) -> int:
-        """How many there are before the next 1, which is read too."""
-        first, self.at = self.at, self.bits.find("1", self.at) + 1
-        _require(self.at, "it ends too soon")
-        return self.at - 1 - first
+        """How many zeros come before the next 1, which is read too."""
+        start = self.at
+        one = self.bits.find("1", start)
+        _require(one >= 0, "it ends too soon")
+        self.at = one + 1
+        return one - start
 
     def gamma(self) -> int:
         width = self.zeros()
@@ -181,14 +221,18 @@ def _gamma(number: int) -> str:
 
 
 def _rice(number: int, width: int) -> str:
-    return "0" * (number >> width) + f"{(1 << width) + number % (1 << width):b}"
+    """Rice's code: the high part in unary, then a 1 and the low `width` bits."""
+    high, low = divmod(number, 1 << width)
+    return f"{(1 << width) + low:0{high + 1 + width}b}"
 
 
 def _best_rice(numbers: NDArray[np.int64]) -> int:
+    """The width for which Rice's code of these numbers is shortest."""
     return min(range(32), key=lambda width: int(np.sum(numbers >> width)) + width * len(numbers))
 
 
 def _varint(number: int) -> bytes:
+    """LEB128: seven bits a byte, the lowest first, with the highest bit set in all bytes but the last."""
     return bytes([number]) if number < 128 else bytes([128 + number % 128]) + _varint(number // 128)
 
 

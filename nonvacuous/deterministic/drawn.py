@@ -1,7 +1,10 @@
-"""Networks drawn from a posterior: one, by the disintegrated PAC-Bayes bound, or a vote of several."""
+"""One network drawn from a posterior, by the disintegrated PAC-Bayes bound. A vote draws in the same way."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -11,155 +14,89 @@ from msgspec import Meta
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from nonvacuous.bounds.inequality import KL, Inequality
-from nonvacuous.bounds.rounding import BOUND_DECIMALS
+from nonvacuous.bounds.inequality import DEFAULT_DELTA, KL
 from nonvacuous.checks.rechecks import Check, agreement, counted_again
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import hashed_words, seed_bytes
 from nonvacuous.core.trees import Params, squared_distance
-from nonvacuous.progress import Update
-from nonvacuous.proof.certificate import Figures, Signed, Total, Whole
-from nonvacuous.proof.counts import pooled
+from nonvacuous.inputs.adapters import Model
+from nonvacuous.inputs.examples import Data
+from nonvacuous.progress import Progress, Update, silent
+from nonvacuous.proof.certificate import Figures, Whole
+from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks
 from nonvacuous.proof.posterior import Block, Posterior
 from nonvacuous.proof.prior import GridIndex, Prior
+from nonvacuous.risks.risk import Risk
+from nonvacuous.risks.zero_one import ERROR
+from nonvacuous.run import Run
 from nonvacuous.wording.summary import nats_in_words
 
-DEFAULT_DRAWS, MAX_DRAWS = 10, 1000
+DEFAULT_DRAWS = 10
+MAX_DRAWS = 1000
 # Another machine may round the same draw differently, by this part of a leaf's length.
 _ROUNDING = 1e-5
 
 
-class _DrawDetails(Details):
-    seed: Annotated[str, Meta(pattern=r"^[ -~]*\Z")]
-    draws: Annotated[int, Meta(ge=1, le=MAX_DRAWS)]
+def single_draw(
+    model: Model,
+    prior: Prior,
+    posterior: Posterior,
+    data: Data,
+    *,
+    key: jax.Array,
+    draws: int = DEFAULT_DRAWS,
+    delta: float = DEFAULT_DELTA,
+    risk: Risk = ERROR,
+    groups: Any = None,
+    progress: Progress = silent,
+    independent: bool = False,
+) -> Run:
+    """Draw ordinary networks from the posterior, and certify the one with the least bound.
 
+    For one draw w, the disintegrated PAC-Bayes bound is L(w) ≤ kl⁻¹(L̂(w), (ln(dQ/dP)(w) + C + ln(2√n/δ))/n).
 
-class _SingleDrawDetails(_DrawDetails):
-    chosen: Whole
+    Args:
+        model: A Linen, NNX or Equinox module, or a function `apply(params, x)`.
+        prior: The prior that the posterior was trained from.
+        posterior: From `fit` or `objective.posterior`.
+        data: The features and labels. For a learnt prior, all that it was split from: its rows are left out.
+        key: Gives the draws. Fix it beforehand: to choose among more networks, raise `draws`.
+        draws: How many networks to choose among. Its logarithm is charged.
+        delta: δ, the probability that the certificate is false.
+        risk: What to bound, from `nonvacuous.risks`.
+        groups: Each row's group, such as its patient, if only the groups are independent.
+        progress: Called after each draw.
+        independent: Your word that the examples, or their groups, are independent. Without it, rows that are
+            seen to be dependent are refused.
 
-    def __post_init__(self) -> None:
-        check_count("chosen", self.chosen, 0, self.draws - 1)
+    Returns:
+        The run. Its `params` are the network's, and its `certificate` is about them.
 
-
-class _VoteDetails(_DrawDetails):
-    errors: list[Total]
-    kl: list[Signed]
-
-
-class _Drawn(Kind):
-    """What the two kinds share: each draw is charged, and anyone can repeat it from the stored seed."""
-
-    inequalities, has_posterior = {KL.name: KL}, True
-    assumptions = ("The posterior, the key and the number of draws were fixed before any draw was scored.",)
-
-    def selection_cost(self, prior: Prior, grid_index: GridIndex, details: Mapping[str, Any]) -> float:
-        return prior.selection_cost(grid_index) + math.log(details["draws"])
-
-    def check_kl(self, stated: Figures, subject: Any) -> Iterator[Check]:
-        networks, ratios = zip(*_draws_again(stated, subject.posterior), strict=True)
-        same = all(
-            _same_draw(subject.posterior, *pair) for pair in zip(networks, subject.networks, strict=True)
-        )
-        yield Check("Draw", same, f"the stored weights are {'' if same else 'not '}those that the seed draws")
-        for number, (ours, theirs) in enumerate(zip(ratios, stated.details.get("kl", ()), strict=False)):
-            if not (check := agreement(f"KL of member {number}", ours, theirs, 1e-9)).passed:
-                yield check
-        yield agreement("KL", float(np.mean(ratios)), stated.kl, 1e-9)
-
-    def check_error(self, stated: Figures, subject: Any, on: Evaluation) -> Check:
-        counts = list(map(on.measured, subject.networks))
-        # The bound is the true draw's, so what passes for its rounding must not have lowered the error.
-        pairs = zip(_draws_again(stated, subject.posterior), subject.networks, counts, strict=True)
-        true = [
-            (on.measured(draw.params) if squared_distance(draw.params, stored) else count).errors
-            for draw, stored, count in pairs
-        ]
-        return counted_again(stated, counts, stated.details.get("errors", [stated.errors]), true)
-
-
-@dataclass(frozen=True)
-class SingleDraw(_Drawn):
-    """The best of so many `draws`. See `nonvacuous.deterministic.single_draw`."""
-
-    draws: int = DEFAULT_DRAWS
-
-    name, predictor, details = "single-draw", "the one drawn network", _SingleDrawDetails
-    risks = "bounded"
-
-    def measure(self, on: Evaluation) -> Measurement:
-        check_count("draws", self.draws, maximum=MAX_DRAWS)
-        seed, scores = seed_bytes(on.key, "draw").hex(), []
-        cost = self.selection_cost(on.prior, on.posterior.grid_index(), vars(self))
-        for number in range(self.draws):
-            params, log_ratio = drawn(on.posterior, seed, number)
-            count = on.measured(params)
-            scores.append(
-                (KL.bound(count.rate / on.sample.risk.maximum, log_ratio + cost, on.setting), number, count)
-            )
-            on.progress(Update("Drawing networks", number + 1, self.draws, {}))
-        _, number, count = min(scores)
-        params, log_ratio = drawn(on.posterior, seed, number)
-        details = {"seed": seed, "draws": int(self.draws), "chosen": number}
-        return Measurement(Networks(on.prior, (params,), on.posterior), count, log_ratio, details)
-
-    def summary(self, stated: Figures) -> dict[str, str]:
-        ratio = nats_in_words(stated, f"the prior and one of {stated.details['draws']} draws")
-        return super().summary(stated) | {"Density ratio": ratio}
-
-
-@dataclass(frozen=True)
-class Vote(_Drawn):
-    """The plurality vote of so many `draws`. See `nonvacuous.deterministic.vote`."""
-
-    draws: int = 11
-
-    name, predictor, details = "vote", "the vote of the drawn networks", _VoteDetails
-    risks = "zero-one"
-
-    def measure(self, on: Evaluation) -> Measurement:
-        check_count("members", self.draws, maximum=MAX_DRAWS)
-        seed, draws = seed_bytes(on.key, "draw").hex(), int(self.draws)
-        networks, ratios = zip(*(drawn(on.posterior, seed, number) for number in range(draws)), strict=True)
-        subject, counts = Networks(on.prior, networks, on.posterior), list(map(on.measured, networks))
-        details = {
-            "seed": seed,
-            "draws": draws,
-            "errors": [count.errors for count in counts],
-            "kl": list(ratios),
-        }
-        return Measurement(subject, pooled(counts), float(np.mean(ratios)), details)
-
-    def members(self, stated: Figures) -> int:
-        return int(stated.details["draws"])
-
-    def check_figures(self, stated: Figures) -> None:
-        super().check_figures(stated)
-        errors, ratios = stated.details["errors"], stated.details["kl"]
-        listed = len(errors) == len(ratios) == self.members(stated)
-        if not (listed and sum(errors) == stated.errors and max(errors) * len(errors) <= stated.trials):
-            raise InputError("A vote's details must have each member's errors and kl.")
-
-    def bound(self, stated: Figures, inequality: Inequality) -> float:
-        """Twice the mean of the members' bounds, added as whole millionths to round nothing down."""
-        if stated.bounded.by_class:
-            # A class has only its members' total. As kl is convex, their means obey the same inequality.
-            return min(1, 2 * super().bound(stated, inequality))
-        members, scale = zip(stated.details["errors"], stated.details["kl"], strict=True), 10**BOUND_DECIMALS
-        bounds = [
-            KL.bound(count / stated.n, kl + stated.selection_cost, stated.setting) for count, kl in members
-        ]
-        return float(min(1, -(-2 * sum(round(each * scale) for each in bounds) // len(bounds)) / scale))
-
-    def summary(self, stated: Figures) -> dict[str, str]:
-        return super().summary(stated) | {
-            "Error on them": f"{stated.empirical_error:.5f}, as the mean of {self.members(stated)} members",
-            "Density ratio": nats_in_words(stated, "the prior and certifying every member"),
-        }
-
-    def terms(self, stated: Figures) -> dict[str, float]:
-        error, half = stated.empirical_error, stated.bound / 2
-        return {"Members' error": error, "Complexity": max(half - error, 0), "Doubling, for the vote": half}
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    >>> data = (x, x[:, 0] > x[:, 1])
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300)
+    >>> nv.deterministic.single_draw(model, prior, posterior, data, key=key).certificate.bound < 0.2
+    True
+    """
+    certificate, network = certify_as(
+        SingleDraw(draws),
+        model,
+        prior,
+        data,
+        posterior=posterior,
+        key=key,
+        risk=risk,
+        groups=groups,
+        delta=delta,
+        progress=progress,
+        independent=independent,
+    )
+    return Run(certificate, network)
 
 
 class Draw(NamedTuple):
@@ -185,32 +122,134 @@ def drawn(posterior: Posterior, seed: str, number: int) -> Draw:
 
 def _normals(text: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
     words = hashed_words(text.encode(), math.prod(shape))
-    return np.asarray(ndtri(((words >> 12) + 0.5) / 2**52), np.float32).reshape(shape)
+    uniform = ((words >> 12) + 0.5) / 2**52
+    return np.asarray(ndtri(uniform), np.float32).reshape(shape)
 
 
 def _log_ratio(block: Block, noise: NDArray[Any]) -> float:
     """½ Σ (z² − ε² − ρ), for z = u + exp(ρ/2)·ε along the stored directions."""
-    shift, spread, along = (np.asarray(each, np.float64) for each in (block.shift, block.log_ratio, noise))
-    along = along if block.basis is None else np.asarray(block.basis, np.float64).T @ along
-    terms = ((shift + np.exp(spread / 2) * along) ** 2 - along**2 - spread) / 2
+    shift = np.asarray(block.shift, np.float64)
+    rho = np.asarray(block.log_ratio, np.float64)
+    epsilon = np.asarray(noise, np.float64)
+    if block.basis is not None:
+        epsilon = np.asarray(block.basis, np.float64).T @ epsilon
+    z = shift + np.exp(rho / 2) * epsilon
+    terms = (z**2 - epsilon**2 - rho) / 2
     return float(terms.sum() + 1e-9 * np.abs(terms).sum())
 
 
-def _draws_again(stated: Figures, posterior: Posterior) -> list[Draw]:
-    details = stated.details
-    numbers = [details["chosen"]] if "chosen" in details else range(details["draws"])
-    return [drawn(posterior, details["seed"], number) for number in numbers]
+class DrawDetails(Details):
+    seed: Annotated[str, Meta(pattern=r"^[ -~]*\Z")]
+    draws: Annotated[int, Meta(ge=1, le=MAX_DRAWS)]
+
+
+class Drawn(Kind):
+    """What a single draw and a vote share: each draw is charged, and anyone can repeat it from the seed."""
+
+    inequalities = {KL.name: KL}
+    has_posterior = True
+    assumptions = ("The posterior, the key and the number of draws were fixed before any draw was scored.",)
+
+    @abstractmethod
+    def kept(self, stated: Figures) -> Iterable[int]:
+        """The numbers of the draws that make up the predictor."""
+
+    def selection_cost(self, prior: Prior, grid_index: GridIndex, details: Mapping[str, Any]) -> float:
+        return prior.selection_cost(grid_index) + math.log(details["draws"])
+
+    def check_kl(self, stated: Figures, subject: Any) -> Iterator[Check]:
+        draws = self._drawn_again(stated, subject.posterior)
+        pairs = zip(draws, subject.networks, strict=True)
+        if all(_same_draw(subject.posterior, draw.params, stored) for draw, stored in pairs):
+            yield Check("Draw", True, "the stored weights are those that the seed draws")
+        else:
+            yield Check("Draw", False, "the stored weights are not those that the seed draws")
+        for number, (draw, theirs) in enumerate(zip(draws, stated.details.get("kl", ()), strict=False)):
+            check = agreement(f"KL of member {number}", draw.log_ratio, theirs, 1e-9)
+            if not check.passed:
+                yield check
+        yield agreement("KL", float(np.mean([draw.log_ratio for draw in draws])), stated.kl, 1e-9)
+
+    def check_error(self, stated: Figures, subject: Any, on: Evaluation) -> Check:
+        counts = [on.measured(params) for params in subject.networks]
+        # The bound is the true draw's, so what passes for its rounding must not have lowered the error.
+        of_true_draws = []
+        draws = self._drawn_again(stated, subject.posterior)
+        for draw, stored, count in zip(draws, subject.networks, counts, strict=True):
+            is_exact = squared_distance(draw.params, stored) == 0
+            of_true_draws.append(count.errors if is_exact else on.measured(draw.params).errors)
+        return counted_again(stated, counts, stated.details.get("errors", [stated.errors]), of_true_draws)
+
+    def _drawn_again(self, stated: Figures, posterior: Posterior) -> list[Draw]:
+        return [drawn(posterior, stated.details["seed"], number) for number in self.kept(stated)]
 
 
 def _same_draw(posterior: Posterior, ours: Params, stored: Params) -> bool:
-    """Whether two networks are equal up to rounding. Leaf by leaf, lest huge weights excuse the others."""
-    prior, leaves = posterior.prior, map(jax.tree.leaves, (posterior.prior.mean, ours, stored))
-    for position, (centre, leaf, theirs) in enumerate(zip(*leaves, strict=True)):
-        size = 0.0
+    """Whether two networks are equal up to rounding. Leaf by leaf, so that huge weights excuse no others."""
+    prior = posterior.prior
+    leaves = zip(*map(jax.tree.leaves, (prior.mean, ours, stored)), strict=True)
+    for position, (centre, leaf, theirs) in enumerate(leaves):
+        squared_size = 0.0
         if position not in prior.frozen:
             # The terms of a weight may cancel, which leaves their rounding.
-            noise = leaf.size * math.exp(prior.family.log_variance_of(position, posterior.prior_log_variance))
-            size = noise + squared_distance([centre, leaf], [np.zeros(leaf.shape)] * 2)
-        if not squared_distance(leaf, theirs) <= _ROUNDING**2 * size < math.inf:
+            variance = math.exp(prior.family.log_variance_of(position, posterior.prior_log_variance))
+            squared_size = leaf.size * variance + _squared_length(centre) + _squared_length(leaf)
+        if not squared_distance(leaf, theirs) <= _ROUNDING**2 * squared_size < math.inf:
             return False
     return True
+
+
+def _squared_length(leaf: jax.Array) -> float:
+    return float(np.sum(np.asarray(leaf, np.float64) ** 2))
+
+
+class _SingleDrawDetails(DrawDetails):
+    chosen: Whole
+
+    def __post_init__(self) -> None:
+        check_count("chosen", self.chosen, 0, self.draws - 1)
+
+
+@dataclass(frozen=True)
+class SingleDraw(Drawn):
+    """The network with the least bound among those drawn from the posterior.
+
+    Attributes:
+        draws: How many networks to choose among. Its logarithm is charged.
+    """
+
+    draws: int = DEFAULT_DRAWS
+
+    name = "single-draw"
+    predictor = "the one drawn network"
+    risks = "bounded"
+    details = _SingleDrawDetails
+
+    def measure(self, on: Evaluation) -> Measurement:
+        check_count("draws", self.draws, maximum=MAX_DRAWS)
+        seed = seed_bytes(on.key, "draw").hex()
+        cost = self.selection_cost(on.prior, on.posterior.grid_index(), {"draws": self.draws})
+        counts = []
+        bounds = []
+        for number in range(self.draws):
+            draw = drawn(on.posterior, seed, number)
+            count = on.measured(draw.params)
+            counts.append(count)
+            bounds.append(KL.bound(count.rate / on.sample.risk.maximum, draw.log_ratio + cost, on.setting))
+            on.progress(Update("Drawing networks", number + 1, self.draws, {}))
+        chosen = bounds.index(min(bounds))
+        # Drawing it again keeps only one network in memory.
+        best = drawn(on.posterior, seed, chosen)
+        return Measurement(
+            subject=Networks(on.prior, (best.params,), on.posterior),
+            count=counts[chosen],
+            kl=best.log_ratio,
+            details={"seed": seed, "draws": int(self.draws), "chosen": chosen},
+        )
+
+    def kept(self, stated: Figures) -> Iterable[int]:
+        return [stated.details["chosen"]]
+
+    def summary(self, stated: Figures) -> dict[str, str]:
+        ratio = nats_in_words(stated, f"the prior and one of {stated.details['draws']} draws")
+        return super().summary(stated) | {"Density ratio": ratio}

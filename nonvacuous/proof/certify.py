@@ -411,7 +411,7 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
     details = _as_json(measured.details)
     posterior = posterior_of(measured.subject)
     grid_index = None if posterior is None else posterior.grid_index()
-    baselines = guessing_and_holdout(on, measured.count) if parts.kind.labelled else Baselines(None, None, [])
+    baselines = guessing_and_holdout(on, measured.count)
     return Certificate(
         parts=parts,
         # What the bound follows from

@@ -232,7 +232,7 @@ class Kind(ABC):
         if not (one_pass and possible_kl):
             raise InputError(f"The trials, kl and details are not those of the kind {self.name}.")
 
-    def check_error(self, stated: Figures, subject: Any, on: Evaluation) -> Check:
+    def check_error(self, stated: Figures, subject: Any, on: Evaluation) -> Check | Iterable[Check]:
         """Measure the stored subject again, and compare with the stated errors."""
         return counted_again(stated, [on.measured(params) for params in subject.networks])
 

@@ -16,8 +16,7 @@ from nonvacuous.checks.independence import check_independence
 from nonvacuous.core.errors import check_choice, check_count
 from nonvacuous.core.files import Folder, reading
 from nonvacuous.datasets.mnist import binary_mnist
-from nonvacuous.deterministic.drawn import SingleDraw
-from nonvacuous.deterministic.functions import single_draw
+from nonvacuous.deterministic.drawn import SingleDraw, single_draw
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.models.networks import MLP
 from nonvacuous.pipeline import check_one_host, count_test_errors
@@ -29,7 +28,7 @@ from nonvacuous.proof.prior import Prior
 from nonvacuous.recipes.columns import Column, column_named
 from nonvacuous.recipes.paper import RECIPES, Optimizer, Recipe
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.runs.folder import Run
+from nonvacuous.run import Run
 from nonvacuous.runs.resuming import resumable_run, stored_settings
 from nonvacuous.training.fit import fit
 from nonvacuous.training.sgd import train

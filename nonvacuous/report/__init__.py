@@ -15,9 +15,9 @@ from nonvacuous.report.breakdown import breakdown
 from nonvacuous.report.command import verify_command
 from nonvacuous.report.data_file import DataFile, data_file_of
 from nonvacuous.runs.class_names import with_labels
-from nonvacuous.runs.folder import Outline, absent_files, read_outline, stored_encoding
-from nonvacuous.runs.verify import arithmetic_checks
-from nonvacuous.wording.assumptions import CLOSED_OVER
+from nonvacuous.runs.folder import absent_files
+from nonvacuous.runs.record import Outline, read_outline
+from nonvacuous.runs.verify import all_assumptions, arithmetic_checks
 
 
 def report_page(folder: Folder, **own: Any) -> str:
@@ -39,13 +39,12 @@ def report_page(folder: Folder, **own: Any) -> str:
     path = Path(folder)
     outline = read_outline(path, **own)
     stated = outline.summary.certificate
-    schema = stored_encoding(path)
+    schema = outline.record.encoding
     with reading(path):
         data_file = data_file_of(schema, outline.summary.notes)
 
-    implied = stated.parts.assumptions(outline.prior, CLOSED_OVER in stated.assumptions, stated.independent)
-    unchecked = _check_arithmetic(path, outline, implied)
-    assumptions = list(dict.fromkeys([*implied, *stated.assumptions]))
+    unchecked = _check_arithmetic(path, outline)
+    assumptions = all_assumptions(outline)
     guarantee = with_labels(stated.guarantee, schema)
     figures = _figures(stated)
     technical_text = [guarantee, *assumptions, *stated.warnings, *figures, *figures.values()]
@@ -65,7 +64,7 @@ def report_page(folder: Folder, **own: Any) -> str:
         classes=_classes(stated, data_file),
         assumptions=assumptions,
         command=verify_command(path, outline, data_file.name, is_encoded=schema is not None),
-        absent_files=absent_files(path, outline),
+        absent_files=absent_files(outline),
         guarantee=guarantee,
         figures=figures,
         glossary=wording.glossary(" ".join(technical_text)),
@@ -84,13 +83,9 @@ def _template() -> jinja2.Template:
     return environment.from_string(text)
 
 
-def _check_arithmetic(folder: Path, outline: Outline, assumptions: tuple[str, ...]) -> list[str]:
+def _check_arithmetic(folder: Path, outline: Outline) -> list[str]:
     """Refuse a run whose figures disagree. Returns why any check could not be made."""
-    stated = outline.summary.certificate
-    checks = list(arithmetic_checks(stated, outline.prior, outline.grid_index, assumptions))
-    inner = outline.surrogate
-    if inner is not None:
-        checks += arithmetic_checks(inner.summary.certificate, inner.prior, inner.grid_index, ())
+    checks = [check for each in outline.with_surrogate for check in arithmetic_checks(each)]
     for check in checks:
         if check.passed is False:
             raise DamagedRunError(f"{folder} does not hold a true certificate. {check.name}: {check.detail}.")

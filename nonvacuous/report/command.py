@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nonvacuous.deterministic.registry import KINDS
-from nonvacuous.runs.folder import Outline
+from nonvacuous.runs.record import Outline
 
 _DOWNLOADED = ("fashion-mnist", "cifar10")
 

@@ -1,238 +1,62 @@
-"""The run folder: a certificate, with the arrays that it speaks of and their training history."""
+"""Saving a run in a folder, and loading it. Each file of arrays is held against its hash as it is read."""
+
+from __future__ import annotations
 
 import contextlib
-import dataclasses
-import json
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
 
 import jax
 import numpy as np
 import safetensors.numpy
 
-from nonvacuous.bounds.inequality import Constants, Inequality, InequalityChoice, Setting, chosen_inequality
-from nonvacuous.checks.figures import validated
-from nonvacuous.core.errors import DamagedRunError, InputError, check_choice
+from nonvacuous.bounds.inequality import InequalityChoice
+from nonvacuous.core.errors import DamagedRunError, InputError
 from nonvacuous.core.files import Folder, reading, write_whole
-from nonvacuous.core.hashing import checksum, fingerprint
+from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.trees import Params
 from nonvacuous.deterministic.registry import KINDS
 from nonvacuous.deterministic.surrogate import builds_on
 from nonvacuous.inputs.parameters import plain
-from nonvacuous.proof.certificate import Certificate, Figures, Parts
-from nonvacuous.proof.kind import Kind, Networks, Subject, hashes_of, posterior_of
+from nonvacuous.proof.certificate import Certificate
+from nonvacuous.proof.kind import Kind, Networks, Subject, posterior_of
 from nonvacuous.proof.posterior import Posterior
-from nonvacuous.proof.prior import GridIndex, Prior
-from nonvacuous.risks.registry import checked_risk
-from nonvacuous.risks.risk import Risk
-from nonvacuous.runs import arrays
-from nonvacuous.runs.arrays import Json
+from nonvacuous.proof.prior import Prior
+from nonvacuous.run import Run, Summary, is_about_its_subject
+from nonvacuous.runs.arrays import (
+    Arrays,
+    leaf_names,
+    pack_networks,
+    pack_posterior,
+    pack_prior,
+    unpack_networks,
+    unpack_posterior,
+    unpack_prior,
+)
 from nonvacuous.runs.backbone import (
     WITHOUT_BACKBONE,
-    Lent,
-    Omitted,
-    by_hash,
-    checked_backbone,
+    Backbone,
+    frozen_hashes,
     omissions,
-    taken_back,
 )
 from nonvacuous.runs.files import (
-    CERTIFICATE,
     CODE,
-    FILES,
-    HISTORY,
     NETWORK,
     POSTERIOR,
     PRIOR,
     SURROGATE,
-    UNFINISHED,
     array_files,
     check_free,
     files_of,
+    read_file,
     written_by_the_run,
 )
-from nonvacuous.runs.migrate import FORMAT, migrated_record
-from nonvacuous.runs.schema import Schema
-from nonvacuous.wording.assumptions import OWN_PART
+from nonvacuous.runs.record import Outline, json_files, read_outline
 
-# Well below the depth at which printing or comparing a value would exhaust Python's stack.
-_DEEPEST = 200
-_WIDEST_EMPTY = 1 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """A certificate with all that it speaks of, as a run folder holds them.
-
-    Attributes:
-        certificate: The guarantee.
-        subject: What it is about: a posterior, or what a function of `nonvacuous.deterministic` made.
-        history: Training's estimates, epoch by epoch.
-        notes: Whatever else the author stored, such as settings and test errors. None of it is certified.
-        encoding: For a run of `nonvacuous certify`, how its file became features and classes.
-        surrogate: For the kind "disagreement", the run that it builds on.
-    """
-
-    certificate: Certificate
-    subject: Subject = field(repr=False)
-    history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
-    notes: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    encoding: Schema | None = field(default=None, repr=False)
-    surrogate: "Run | None" = field(default=None, repr=False)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """What a notebook shows."""
-        printer.text(str(self.certificate))
-
-    @property
-    def prior(self) -> Prior:
-        """The prior that the subject is measured from."""
-        return self.subject.prior
-
-    @property
-    def posterior(self) -> Posterior:
-        """The stochastic network, or what the ordinary networks were drawn from."""
-        if (posterior := posterior_of(self.subject)) is None:
-            raise InputError(f"A run of the kind {self.certificate.kind} has no posterior. Use its params.")
-        # One that was trained on an array has only its certificate's names for the columns.
-        columns = self.certificate.columns
-        return posterior if posterior.columns == columns else replace(posterior, columns=columns)
-
-    @property
-    def networks(self) -> tuple[Params, ...]:
-        """The parameters of a vote's members, or of the one ordinary network."""
-        if not isinstance(self.subject, Networks):
-            raise InputError("The run is about a stochastic network. Use its posterior, with nv.predict.")
-        return self.subject.networks
-
-    @property
-    def params(self) -> Params:
-        """The parameters of the ordinary network that is certified."""
-        if len(self.networks) > 1:
-            kind = self.certificate.kind
-            raise InputError(f"The run is about a {kind}. Use its networks, with deterministic.predict.")
-        return self.networks[0]
-
-    def save(self, folder: Folder, *, overwrite: bool = False, backbone: Params | None = None) -> None:
-        """Write the run's files. Other files in the folder are left alone.
-
-        Args:
-            folder: It is made if it is not there.
-            overwrite: Replace a run that it holds, with its report, plot and surrogate. A file that no run
-                wrote is never replaced.
-            backbone: Any pytree or module that holds all the prior's frozen arrays, which you keep
-                elsewhere. Only their hashes are then stored, and `load` and `verify` ask for them. In a run
-                with a surrogate, they are the surrogate's.
-
-        >>> nv.Run(certificate, posterior, notes={"author": "me"}).save("my-run", overwrite=True)
-        """
-        if not isinstance(self.certificate, Certificate):
-            raise InputError(
-                f"A run has one certificate, not a {type(self.certificate).__name__}. Save each apart."
-            )
-        certificate, subject, posterior = self.certificate, self.subject, posterior_of(self.subject)
-        index = None if posterior is None else posterior.grid_index()
-        # The hashes leave out the prior's grid and its candidates, which show in the cost.
-        cost = certificate.parts.selection_cost(self.prior, index, certificate.details)
-        charged = (
-            cost <= certificate.selection_cost + 1e-9 and certificate.candidates == self.prior.candidates
-        )
-        if changed_arrays(certificate, subject) or not charged:
-            raise InputError("The certificate is about another posterior or network than the one given.")
-        if not builds_on(certificate, self.surrogate.certificate if self.surrogate else None):
-            raise InputError("The run's surrogate= must be the run that its certificate builds on.")
-        if type(KINDS.get(certificate.kind.lower(), kind := certificate.parts.kind)) is not type(kind):
-            raise InputError(f"A built-in kind is named {certificate.kind!r}. Give yours another name.")
-        prior_description, prior_arrays = arrays.pack_prior(self.prior)
-        posterior_description, contents, weights = None, {}, {PRIOR: prior_arrays}
-        if posterior is not None:
-            posterior_description, posterior_arrays = arrays.pack_posterior(posterior)
-            contents[POSTERIOR] = safetensors.numpy.save(posterior_arrays)
-        if isinstance(subject, Networks) and subject.code is not None:
-            contents[CODE] = subject.code
-        elif isinstance(subject, Networks) and kind.stored_as == "arrays":
-            weights[NETWORK] = arrays.pack_networks(subject.networks)
-        omitted = {} if backbone is None or self.surrogate else omissions(weights, self.prior, backbone)
-        for file, every in weights.items():
-            kept = {name: array for name, array in every.items() if name not in omitted.get(file, ())}
-            contents[file] = safetensors.numpy.save(kept)
-        history = _as_json("history", list(self.history))
-        record = {
-            "format": FORMAT,
-            **dataclasses.asdict(certificate),
-            "notes": _as_json("notes", dict(self.notes)),
-            "encoding": None if self.encoding is None else self.encoding.describe(),
-            "prior": prior_description,
-            "posterior": posterior_description,
-            **({"backbone": omitted} if omitted else {}),
-            "history": checksum(history),
-        }
-        _check_depth([record, history])
-        check_free(folder, files_of(kind), overwrite=overwrite)
-        if self.surrogate is not None and Path(folder, SURROGATE).is_symlink():
-            check_free(folder, [SURROGATE], overwrite=overwrite)
-        contents[HISTORY] = ("[\n" + ",\n".join(map(json.dumps, history)) + "\n]\n").encode()
-        record["checksum"] = checksum(record)
-        contents[CERTIFICATE] = f"{json.dumps(record, indent=2)}\n".encode()
-        stale = set(written_by_the_run(Path(folder))) - contents.keys()
-        if self.surrogate is not None:
-            self.surrogate.save(Path(folder, SURROGATE), overwrite=overwrite, backbone=backbone)
-            stale = {name for name in stale if not name.startswith(SURROGATE)}
-        write_whole(Path(folder), contents, stale)
-        if any(name.startswith(SURROGATE) for name in stale):
-            # It stays if the user keeps other files there.
-            with contextlib.suppress(OSError):
-                Path(folder, SURROGATE).rmdir()
-
-
-class Summary(NamedTuple):
-    """A run without its arrays. The fields are those of `Run`."""
-
-    certificate: Certificate
-    history: Sequence[Mapping[str, Any]]
-    notes: Mapping[str, Any]
-
-
-class Outline(NamedTuple):
-    """What a run's JSON files say, before any array is read.
-
-    Attributes:
-        record: The contents of `certificate.json`.
-        prior: As `described_prior` gives it.
-        grid_index: That of the posterior, if there is one.
-        files: The files of arrays that the run was saved with, and the name of each one's hash.
-        omitted: The arrays that those were saved without.
-        surrogate: The outline of the run that it builds on, if any.
-    """
-
-    record: Json
-    summary: Summary
-    prior: Prior
-    grid_index: GridIndex | None
-    files: Mapping[str, str]
-    omitted: Omitted
-    surrogate: "Outline | None"
-
-    @property
-    def with_surrogate(self) -> list["Outline"]:
-        return [self, *([self.surrogate] if self.surrogate else [])]
-
-
-class AbsentInequality(Inequality):
-    """Stands for a user's own inequality, of which a folder holds only the name."""
-
-    constants = get_args(Constants)
-
-    def bound(self, error: float, nats: float, setting: Setting) -> float:
-        raise InputError(f"The inequality {self.name!r} is its author's own. Pass it as inequality=.")
-
-
-class AbsentKindError(InputError):
-    """A run of a user's own kind was opened without that kind."""
+# A file's length limits the sides of its arrays, except those of an empty one.
+_MAX_WIDTH_IF_EMPTY = 1 << 20
 
 
 def load(
@@ -250,7 +74,7 @@ def load(
         like: Parameters of the same structure. Only trees with more than dicts, lists and tuples need it.
             Without it, an Equinox module's arrays come back as a list, which `predict` takes too.
         kind: Your own kind, if the run is of one.
-        inequality: Your own inequality, if the run has one. It loads without it too.
+        inequality: Your own inequality, if the run has one. The run loads without it too.
         backbone: The frozen arrays, if the run was saved without them. Any others are refused.
 
     Returns:
@@ -259,17 +83,29 @@ def load(
     Raises:
         DamagedRunError: If a file is missing, unreadable or changed.
 
-    >>> nv.load("my-run").certificate == certificate
-    True
+    >>> import tempfile, jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> model = nv.MLP(hidden=(8,))
+    >>> prior = nv.Prior.at_init(model, jax.random.key(0), input_shape=(4,))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     nv.deterministic.holdout(model, prior, (x, x[:, 0] > 0)).save(folder)
+    ...     run = nv.load(folder)
+    >>> model.apply(run.params, x).shape
+    (1000, 1)
     """
     outline = read_outline(Path(folder), kind, inequality)
-    run = read_run(Path(folder), outline, like, None if outline.surrogate else backbone)
-    check_structured(folder, outline, like)
+    given = None if backbone is None else Backbone(backbone)
     if outline.surrogate is None:
-        return run
-    like = like_of(outline.surrogate, like)
-    surrogate = load(Path(folder, SURROGATE), like=like, inequality=inequality, backbone=backbone)
-    return replace(run, surrogate=surrogate)
+        return _load(outline, like, given)
+    # `like` is the network's. It serves the surrogate too if that has the same leaves.
+    surrogate_like = like if has_leaves_of(outline.surrogate, like) else None
+    return replace(_load(outline, like, None), surrogate=_load(outline.surrogate, surrogate_like, given))
+
+
+def _load(outline: Outline, like: Params | None, backbone: Backbone | None) -> Run:
+    run = read_run(outline, like, backbone)
+    check_tree_is_known(outline, like)
+    return run
 
 
 def load_summary(
@@ -279,282 +115,218 @@ def load_summary(
 
     Args:
         folder: A run folder, with or without its arrays.
-        kind, inequality: Your own, if the run has one.
+        kind: Your own kind, if the run is of one.
+        inequality: Your own inequality, if the run has one.
 
     Returns:
-        Its `certificate`, `history` and `notes`.
+        The run's `certificate`, `history` and `notes`.
 
-    >>> nv.load_summary("my-run").certificate == certificate
-    True
+    >>> import tempfile, jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> model = nv.MLP(hidden=(8,))
+    >>> prior = nv.Prior.at_init(model, jax.random.key(0), input_shape=(4,))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     nv.deterministic.holdout(model, prior, (x, x[:, 0] > 0)).save(folder)
+    ...     nv.load_summary(folder).certificate.n
+    1000
     """
     outline = read_outline(Path(folder), kind, inequality)
-    for stated in (each.summary.certificate for each in outline.with_surrogate):
-        if stated.bound != stated.implied_bound():
+    for each in outline.with_surrogate:
+        if each.certificate.bound != each.certificate.implied_bound():
             raise DamagedRunError(f"{folder} is damaged: its bound does not follow from its other figures.")
     return outline.summary
 
 
-def check_structured(folder: Folder, outline: Outline, like: Params | None) -> None:
-    """Refuse a run whose parameters could be read only as a list."""
-    if like is None and outline.record["prior"]["tree"] is None:
-        raise InputError(f"The parameters in {folder} are held in a class of their own. Pass some as like=.")
+def write_run(run: Run, path: Path, overwrite: bool, backbone: Params | None) -> None:
+    """Save a run, as `Run.save` describes. All that could refuse it comes before the first write."""
+    _check_parts_belong_together(run)
+    has_own_backbone = backbone is not None and run.surrogate is None
+    contents = _contents(run, Backbone(backbone) if has_own_backbone else None)
+    check_free(path, files_of(run.certificate.parts.kind), overwrite=overwrite)
+    stale = set(written_by_the_run(path)) - contents.keys()
+    of_old_surrogate = {name for name in stale if name.startswith(SURROGATE)}
+
+    if run.surrogate is not None:
+        if (path / SURROGATE).is_symlink():
+            check_free(path, [SURROGATE], overwrite=overwrite)
+        write_run(run.surrogate, path / SURROGATE, overwrite, backbone)
+        write_whole(path, contents, stale - of_old_surrogate)
+        return
+
+    write_whole(path, contents, stale)
+    if of_old_surrogate:
+        # The folder stays if the user keeps other files in it.
+        with contextlib.suppress(OSError):
+            (path / SURROGATE).rmdir()
 
 
-def read_outline(
-    path: Path, kind: Kind | None = None, inequality: InequalityChoice | None = None, risk: Risk | None = None
-) -> Outline:
-    """Read and check a run's JSON files. `kind`, `inequality` and `risk` are the user's own, if any."""
-    record = read_record(path)
-    history, parts = _read_history(path, record), _parts(path, record, kind, inequality)
-    if risk is not None:
-        if checked_risk(risk).describe() != parts.risk.describe():
-            raise InputError(f"{path} is about the risk {parts.risk.describe()}, not {risk.describe()}.")
-        parts = parts._replace(risk=risk)
-    with reading(path):
-        certificate, prior = certificate_of(record, parts), arrays.described_prior(record["prior"], {})
-        index = arrays.described_index(record["posterior"], prior) if parts.kind.has_posterior else None
-        summary = Summary(certificate, history, validated(record["notes"], dict, "notes"))
-        omitted = validated(record.get("backbone", {}), Omitted, "backbone")
-    surrogate = None
-    if certificate.surrogate is not None:
-        with reading(path / SURROGATE):
-            inner = read_record(path / SURROGATE)
-            if inner.get("surrogate") is None and inner.get("encoding") is None:
-                surrogate = read_outline(path / SURROGATE, None, inequality)
-            if surrogate is None or not builds_on(certificate, surrogate.summary.certificate):
-                raise ValueError("it is not the run that the certificate builds on")
-    return Outline(record, summary, prior, index, array_files(parts.kind), omitted, surrogate)
+def _check_parts_belong_together(run: Run) -> None:
+    certificate = run.certificate
+    if not isinstance(certificate, Certificate):
+        raise InputError(f"A run has one certificate, not a {type(certificate).__name__}. Save each apart.")
+    if not is_about_its_subject(run):
+        raise InputError("The certificate is about another posterior or network than the one given.")
+    if not builds_on(certificate, None if run.surrogate is None else run.surrogate.certificate):
+        raise InputError("The run's surrogate= must be the run that its certificate builds on.")
+    built_in = KINDS.get(certificate.kind.lower())
+    if built_in is not None and type(built_in) is not type(certificate.parts.kind):
+        raise InputError(f"A built-in kind is named {certificate.kind!r}. Give yours another name.")
 
 
-def like_of(outline: Outline, like: Params | None) -> Params | None:
-    """`like`, if it has this run's leaves. A surrogate may have the network's structure, or another."""
-    fits = like is not None and arrays.leaf_names(plain(like)) == outline.record["prior"]["leaves"]
-    return like if fits else None
+def _contents(run: Run, backbone: Backbone | None) -> dict[str, bytes]:
+    """Each of the run's files by its name, with `certificate.json` last."""
+    contents = {}
+    stored_prior, prior_arrays = pack_prior(run.prior)
+    weights = {PRIOR: prior_arrays}
+
+    stored_posterior = None
+    posterior = posterior_of(run.subject)
+    if posterior is not None:
+        stored_posterior, posterior_arrays = pack_posterior(posterior)
+        contents[POSTERIOR] = safetensors.numpy.save(posterior_arrays)
+
+    if isinstance(run.subject, Networks) and run.subject.code is not None:
+        contents[CODE] = run.subject.code
+    elif run.certificate.parts.kind.stored_as == "arrays":
+        weights[NETWORK] = pack_networks(run.networks)
+
+    omitted = {} if backbone is None else omissions(weights, run.prior, backbone)
+    for file, arrays in weights.items():
+        kept = {name: array for name, array in arrays.items() if name not in omitted.get(file, ())}
+        contents[file] = safetensors.numpy.save(kept)
+    return contents | json_files(run, stored_prior, stored_posterior, omitted)
 
 
-def certificate_of(record: Json, parts: Parts | None = None) -> Certificate:
-    """The certificate in the contents of `certificate.json`. By default its parts are built-in ones."""
-    figures = vars(validated(record, Figures, "figures"))
-    return Certificate(**figures, parts=parts or _parts(Path(), record, None, None))
-
-
-def _parts(path: Path, record: Json, kind: Kind | None, choice: InequalityChoice | None) -> Parts:
-    """Look up the parts that a record names. A user's own must be among its assumptions."""
-    with reading(path):
-        stated = validated(record, Figures, "figures")
-        risk, unit = stated.bounded, stated.unit
-        own = {
-            each
-            for each in ("kind", "inequality")
-            if OWN_PART.format(each, record[each]) in stated.assumptions
-        }
-        if "kind" in own and stated.kind.lower() in KINDS:
-            raise ValueError(f"it calls the built-in kind {stated.kind!r} its author's own")
-        if "kind" not in own:
-            check_choice("kind", stated.kind, KINDS)
-    if "kind" not in own:
-        kind = KINDS[stated.kind]
-    elif not isinstance(kind, Kind) or kind.name != stated.kind:
-        raise AbsentKindError(f"The kind {stated.kind!r} of {path} is its author's own. Pass it as kind=.")
-    with reading(path):
-        valid = kind.valid_inequalities(risk, unit)
-        if stated.inequality.lower() in valid or "inequality" not in own or not kind.takes_own_inequality:
-            return Parts(kind, chosen_inequality(stated.inequality, valid).at_beta(stated.beta), risk, unit)
-    inequality = AbsentInequality(stated.inequality, min) if choice is None else chosen_inequality(choice, {})
-    if inequality.name != stated.inequality:
-        raise InputError(
-            f"{path} was certified by the inequality {stated.inequality!r}, not {inequality.name!r}."
-        )
-    return Parts(kind, inequality, risk, unit)
-
-
-def read_run(path: Path, outline: Outline, like: Params | None, backbone: Params | None) -> Run:
-    """Read a run's arrays, and check their hashes. Parameters held in a class are a list without `like`."""
+def read_run(outline: Outline, like: Params | None, backbone: Backbone | None) -> Run:
+    """Read a run's arrays, but not its surrogate's. Without `like`, parameters held in a class are a list."""
     if outline.omitted and backbone is None:
-        raise InputError(f"{path} cannot be opened. {WITHOUT_BACKBONE}")
-    given = None if backbone is None else by_hash(backbone)
-    (certificate, history, notes), lent = outline.summary, taken_back(outline.omitted, given)
-    record, stored = outline.record, _read_arrays(path / PRIOR, lent)
-    with reading(path):
-        prior, names = arrays.unpack_prior(record["prior"], stored), record["prior"]["leaves"]
-    if (like := plain(like)) is not None:
-        if arrays.leaf_names(like) != names:
-            raise InputError(f"like has the leaves {arrays.leaf_names(like)}, but the run {names}.")
-        prior = replace(prior, mean=jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(prior.mean)))
-    subject = _read_subject(path, outline, prior, lent)
-    with reading(path):
-        for name in changed_arrays(certificate, subject):
-            raise ValueError(f"the {name} does not have the hash that its certificate records")
-        run = Run(certificate, subject, history, notes, _encoding(record, certificate))
-    if given is not None:
-        checked_backbone(prior, given)
-    return run
+        raise InputError(f"{outline.path} cannot be opened. {WITHOUT_BACKBONE}")
+    prior = _read_prior(outline, backbone)
+    if like is not None:
+        if not has_leaves_of(outline, like):
+            names = leaf_names(plain(like))
+            raise InputError(f"like has the leaves {names}, but the run {outline.record.prior.leaves}.")
+        mean = jax.tree.unflatten(jax.tree.structure(plain(like)), jax.tree.leaves(prior.mean))
+        prior = replace(prior, mean=mean)
+    subject = _read_subject(outline, prior, backbone)
+    return Run(outline.certificate, subject, outline.history, outline.record.notes, outline.record.encoding)
 
 
-def absent_files(path: Path, outline: Outline) -> list[str]:
-    """The files of arrays that the folder lacks."""
-    return [name for name in outline.files if not os.path.lexists(path / name)]
+def has_leaves_of(outline: Outline, like: Params | None) -> bool:
+    return like is not None and leaf_names(plain(like)) == outline.record.prior.leaves
 
 
-def check_each_file(path: Path, outline: Outline, backbone: Params | None) -> None:
-    """Check the hash of each file of arrays that is there, and lacks no part of the backbone.
-
-    A backbone that is not the run's is refused.
-    """
-    given = None if backbone is None else by_hash(backbone)
-    lent = taken_back(outline.omitted, given)
-    for name in outline.files.keys() - absent_files(path, outline) - (outline.omitted.keys() - lent.keys()):
-        with reading(path / name):
-            stated = outline.summary.certificate.hashes[outline.files[name]]
-            if _hash_alone(path / name, outline, lent) != stated:
-                raise ValueError("it does not have the hash that its certificate records")
-    if given is not None and PRIOR not in absent_files(path, outline):
-        checked_backbone(
-            arrays.unpack_prior(outline.record["prior"], _read_arrays(path / PRIOR, lent)), given
+def check_tree_is_known(outline: Outline, like: Params | None) -> None:
+    """Refuse a run whose parameters could be read only as a list."""
+    if like is None and outline.record.prior.tree is None:
+        raise InputError(
+            f"The parameters in {outline.path} are held in a class of their own. Pass some as like=."
         )
 
 
-def _hash_alone(file: Path, outline: Outline, lent: Lent) -> str:
-    """The hash of one file's arrays, without the help of any other file."""
-    if file.name == CODE:
-        return fingerprint([np.frombuffer(_read_file(file), np.uint8)])
-    record, stated, stored = outline.record, outline.summary.certificate, _read_arrays(file, lent)
-    if file.name == PRIOR:
-        return arrays.unpack_prior(record["prior"], stored).fingerprint()
-    if file.name == POSTERIOR:
-        return arrays.unchecked_posterior(record["posterior"], stored, outline.prior).fingerprint()
-    numbers = range(stated.parts.kind.members(stated))
-    return fingerprint(stored[f"{number}/{name}"] for number in numbers for name in record["prior"]["leaves"])
+def absent_files(outline: Outline) -> list[str]:
+    """The files of arrays that the folder lacks."""
+    names = array_files(outline.certificate.parts.kind)
+    return [name for name in names if not os.path.lexists(outline.path / name)]
 
 
-def stored_encoding(folder: Path) -> Schema | None:
-    """A run's encoding, if it has one, without reading its arrays."""
-    description = read_record(folder).get("encoding")
-    with reading(folder / CERTIFICATE):
-        return None if description is None else Schema.stored(description)
+def check_readable_files(outline: Outline, backbone: Backbone | None) -> None:
+    """Check the hash of each file of arrays that is there, unless it needs a backbone that is not given."""
+    readable = set(array_files(outline.certificate.parts.kind)) - set(absent_files(outline))
+    if backbone is None:
+        readable -= outline.omitted.keys()
+    if PRIOR in readable:
+        _read_prior(outline, backbone)
+    if POSTERIOR in readable:
+        _read_posterior(outline, outline.prior)
+    if NETWORK in readable:
+        _read_networks(outline, backbone)
+    if CODE in readable:
+        _read_code(outline)
 
 
-def _encoding(record: Json, certificate: Certificate) -> Schema | None:
-    if record.get("encoding") is None:
-        return None
-    encoding, outputs = Schema.stored(record["encoding"]), (certificate.model or {}).get("outputs")
-    named = outputs is None or len(encoding.classes) == max(2, outputs) * certificate.parts.risk.classifies
-    if not named or [encoding.width] != certificate.example.get("shape"):
-        raise ValueError("the encoding does not give the features and classes that the model has")
-    return encoding
-
-
-def _read_subject(path: Path, outline: Outline, prior: Prior, lent: Lent) -> Subject:
-    stated, posterior = outline.summary.certificate, None
-    if (kind := stated.parts.kind).has_posterior:
-        stored = _read_arrays(path / POSTERIOR, {})
-        with reading(path):
-            posterior = arrays.unpack_posterior(outline.record["posterior"], stored, prior)
-        posterior = replace(posterior, grouped=stated.unit == "group", columns=stated.columns)
+def _read_subject(outline: Outline, prior: Prior, backbone: Backbone | None) -> Subject:
+    kind = outline.certificate.parts.kind
+    posterior = None
+    if kind.has_posterior:
+        posterior = _read_posterior(outline, prior)
+        with reading(outline.path / POSTERIOR):
+            posterior.check()
         if kind.stored_as == "posterior":
             return posterior
-    if CODE in outline.files:
-        with reading(path / CODE):
-            code = _read_file(path / CODE)
-            return Networks(prior, (kind.decode(stated, prior, code),), posterior, code)
-    if NETWORK not in outline.files:
+
+    if kind.stored_as == "code":
+        code = _read_code(outline)
+        with reading(outline.path / CODE):
+            return Networks(prior, (kind.decode(outline.certificate, prior, code),), posterior, code)
+
+    centre, structure = jax.tree.flatten(prior.mean)
+    if kind.stored_as == "prior":
+        with reading(outline.path / PRIOR):
+            _check_hash(outline, "network", fingerprint(centre))
         return Networks(prior, (prior.mean,), posterior)
-    stored, names = _read_arrays(path / NETWORK, lent), outline.record["prior"]["leaves"]
-    with reading(path / NETWORK):
-        return Networks(
-            prior, arrays.unpack_networks(stored, names, kind.members(stated), prior.mean), posterior
-        )
+
+    networks = _read_networks(outline, backbone)
+    with reading(outline.path / NETWORK):
+        if any(_types_and_shapes(leaves) != _types_and_shapes(centre) for leaves in networks):
+            raise ValueError("a network's arrays are not shaped like the prior's")
+    return Networks(prior, tuple(jax.tree.unflatten(structure, leaves) for leaves in networks), posterior)
 
 
-def _read_arrays(path: Path, lent: Lent) -> arrays.Arrays:
-    with reading(path):
-        stored = dict(safetensors.numpy.load(_read_file(path)))
-        # A file's length limits the sides of its arrays, except of an empty one.
-        for name, array in stored.items():
-            if array.size == 0 and math.prod(filter(None, array.shape)) > _WIDEST_EMPTY:
+def _types_and_shapes(leaves: list[jax.Array]) -> list[object]:
+    return [(leaf.dtype, leaf.shape) for leaf in leaves]
+
+
+def _read_prior(outline: Outline, backbone: Backbone | None) -> Prior:
+    arrays = _read_arrays(outline, PRIOR, backbone)
+    with reading(outline.path / PRIOR):
+        prior = unpack_prior(outline.record.prior, arrays)
+        _check_hash(outline, "prior", prior.fingerprint())
+    if backbone is not None and not outline.omitted:
+        # A wrong backbone is refused even where the folder does not need one.
+        backbone.find(frozen_hashes(prior))
+    return prior
+
+
+def _read_posterior(outline: Outline, prior: Prior) -> Posterior:
+    assert outline.record.posterior is not None
+    arrays = _read_arrays(outline, POSTERIOR, None)
+    with reading(outline.path / POSTERIOR):
+        posterior = unpack_posterior(outline.record.posterior, arrays, prior)
+        _check_hash(outline, "posterior", posterior.fingerprint())
+    stated = outline.certificate
+    return replace(posterior, grouped=stated.unit == "group", columns=stated.columns)
+
+
+def _read_networks(outline: Outline, backbone: Backbone | None) -> list[list[jax.Array]]:
+    stated = outline.certificate
+    arrays = _read_arrays(outline, NETWORK, backbone)
+    with reading(outline.path / NETWORK):
+        networks = unpack_networks(arrays, outline.record.prior.leaves, stated.parts.kind.members(stated))
+        _check_hash(outline, "network", fingerprint(jax.tree.leaves(networks)))
+    return networks
+
+
+def _read_code(outline: Outline) -> bytes:
+    with reading(outline.path / CODE):
+        code = read_file(outline.path / CODE)
+        _check_hash(outline, "network", fingerprint([np.frombuffer(code, np.uint8)]))
+    return code
+
+
+def _read_arrays(outline: Outline, file: str, backbone: Backbone | None) -> Arrays:
+    """A file's arrays, with any that it was saved without."""
+    omitted = {} if backbone is None else backbone.find(outline.omitted.get(file, {}))
+    with reading(outline.path / file):
+        arrays = safetensors.numpy.load(read_file(outline.path / file))
+        for name, array in arrays.items():
+            if array.size == 0 and math.prod(filter(None, array.shape)) > _MAX_WIDTH_IF_EMPTY:
                 raise ValueError(f"{name} is empty, but claims the shape {array.shape}")
-        for name in stored.keys() & lent.get(path.name, {}).keys():
-            raise ValueError(f"it holds {name}, which it was saved without")
-    return stored | lent.get(path.name, {})
+            if not np.isfinite(array).all():
+                raise ValueError(f"{name} is not finite")
+    return {**omitted, **arrays}
 
 
-def read_record(folder: Path) -> Json:
-    """The contents of certificate.json, in today's format, if they match their checksum."""
-    if not any(os.path.lexists(folder / name) for name in FILES):
-        raise InputError(f"{folder} is not a run folder: there is no {CERTIFICATE} in it.{_hint(folder)}")
-    with reading(folder / CERTIFICATE):
-        record = _parse(folder / CERTIFICATE)
-        intact = isinstance(record, dict) and record.pop("checksum", None) == checksum(record)
-        if not intact or type(record["format"]) is not int or record["format"] < 1:
-            raise ValueError("it was changed after it was written: its checksum differs")
-    if record["format"] > FORMAT:
-        raise InputError(
-            f"{folder} has format {record['format']}, which needs a newer release of nonvacuous."
-        )
-    with reading(folder / CERTIFICATE):
-        record = migrated_record(record)
-        for each in dataclasses.fields(Figures):
-            if each.name not in record:
-                raise ValueError(f"it lacks {each.name!r}")
-    return record
-
-
-def _read_history(folder: Path, record: Json) -> Json:
-    with reading(folder / HISTORY):
-        history = _parse(folder / HISTORY)
-        if checksum(history) != record.get("history"):
-            raise ValueError("it was changed after it was written")
-        if not isinstance(history, list):
-            raise ValueError("it does not list the epochs")
-    return history
-
-
-def _hint(folder: Path) -> str:
-    """A sentence that points to the run which the user may have meant."""
-    with contextlib.suppress(OSError):
-        if (folder / UNFINISHED).is_dir():
-            return " Its run has not finished."
-        for file in [folder] if folder.name in FILES else sorted(folder.glob(f"*/{CERTIFICATE}")):
-            return f" Did you mean {file.parent}?"
-    return ""
-
-
-def changed_arrays(certificate: Certificate, subject: Subject) -> list[str]:
-    hashes = hashes_of(subject)
-    return [
-        name for name in ("prior", "posterior", "network") if certificate.hashes.get(name) != hashes.get(name)
-    ]
-
-
-def _as_json(name: str, value: Any) -> Json:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False, default=lambda array: array.tolist()))
-    except (TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise InputError(
-            f"The run's {name} must be text, finite numbers, lists and dicts: {error}"
-        ) from error
-
-
-def _read_file(path: Path) -> bytes:
-    if not path.is_file():
-        raise ValueError("the file is missing")
-    return path.read_bytes()
-
-
-def _parse(path: Path) -> Json:
-    def distinct(pairs: list[tuple[str, Json]]) -> Json:
-        if len(dict(pairs)) < len(pairs):
-            raise ValueError("a key occurs twice")
-        return dict(pairs)
-
-    value = json.loads(_read_file(path), object_pairs_hook=distinct)
-    _check_depth([value])
-    return value
-
-
-def _check_depth(level: list[Json]) -> None:
-    for _ in range(_DEEPEST):
-        nests = (each for each in level if isinstance(each, dict | list | tuple))
-        level = [item for each in nests for item in (each.values() if isinstance(each, dict) else each)]
-    if level:
-        raise InputError(f"A run cannot hold values that are nested more than {_DEEPEST} deep.")
+def _check_hash(outline: Outline, name: str, digest: str) -> None:
+    if digest != outline.certificate.hashes[name]:
+        raise ValueError(f"the {name} does not have the hash that its certificate records")

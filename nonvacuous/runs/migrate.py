@@ -45,8 +45,6 @@ def migrated_record(record: Json) -> Json:
     if record.get("encoding") is not None:
         record = record | {"encoding": _migrated_schema(record["encoding"], record["notes"])}
     if record["format"] == 1:
-        for key in record.keys() & _NEW_IN_FORMAT_2:
-            raise ValueError(f"it has {key!r}, unlike format 1")
         record = record | _NEW_IN_FORMAT_2
     return _migrated_figures(record) | {"format": FORMAT}
 

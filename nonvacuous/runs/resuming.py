@@ -18,6 +18,7 @@ from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.files import Folder, exclusive, reading, write_whole, writing_to
 from nonvacuous.core.trees import Params
 from nonvacuous.proof.kind import Kind
+from nonvacuous.run import Run
 from nonvacuous.runs.files import (
     CERTIFICATE,
     FILES,
@@ -29,8 +30,9 @@ from nonvacuous.runs.files import (
     files_of,
     written_by_the_run,
 )
-from nonvacuous.runs.folder import Run, load, read_record
+from nonvacuous.runs.folder import load
 from nonvacuous.runs.migrate import FORMAT, migrated_settings, migrated_settings_file, setting_names
+from nonvacuous.runs.record import read_record
 from nonvacuous.training.checkpoint import refuse_other_settings, stored_header
 
 _SETTINGS = "settings.json"

@@ -27,7 +27,7 @@ from nonvacuous.inputs.groups import Groups, checked_groups
 from nonvacuous.models.registry import rebuild
 from nonvacuous.proof.certificate import Certificate
 from nonvacuous.proof.split import prior_rows
-from nonvacuous.runs.folder import Run
+from nonvacuous.run import Run
 from nonvacuous.runs.schema import Schema
 from nonvacuous.sklearn.callers import Callers, callers_of_a_copy, refuse_leaking_callers
 from nonvacuous.sklearn.preprocessing import Preprocessing, fit_preprocessing

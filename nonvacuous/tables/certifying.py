@@ -23,8 +23,8 @@ from nonvacuous.proof.certificate import Certificate
 from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.risk import Risk
+from nonvacuous.run import Run
 from nonvacuous.runs.files import OVERWRITE
-from nonvacuous.runs.folder import Run
 from nonvacuous.runs.resuming import resumable_run, stored_settings
 from nonvacuous.runs.schema import Categories, Schema
 from nonvacuous.tables.cells import KEYS, folded

@@ -100,11 +100,6 @@ def _on_own_parts(parts: Parts) -> list[str]:
     return sentences
 
 
-def inherited(sentences: Sequence[str]) -> tuple[str, ...]:
-    """Mark a surrogate's assumptions or warnings, for the certificate that builds on it."""
-    return tuple(f"For the surrogate: {each}" for each in sentences)
-
-
 def listed(assumptions: Sequence[str]) -> str:
     """Write assumptions as a list under a heading."""
     return "\n".join(["It assumes:", *(f"  - {printable(each)}" for each in assumptions)])

@@ -140,13 +140,13 @@ def test_too_little_memory_is_no_failed_verification(command, monkeypatch, error
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(run_folder, "_read_file", fail)
+    monkeypatch.setattr(run_folder, "read_file", fail)
     status, _, said = command("verify", FIXTURES / "table")
     assert (status, said.splitlines()[-1][:34]) == (2, "Error: There is too little memory.")
 
 
 def test_a_fault_of_ours_is_no_failed_verification_either(command, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("nonvacuous.runs.verification"), "read_outline", None)
+    monkeypatch.setattr(importlib.import_module("nonvacuous.runs.verify"), "read_outline", None)
     assert command("verify", FIXTURES / "table")[0] == 2
 
 

@@ -20,7 +20,7 @@ from nonvacuous.core.hashing import fingerprint
 from nonvacuous.deterministic import coding
 from nonvacuous.deterministic.drawn import drawn
 from nonvacuous.inputs.examples import Examples
-from nonvacuous.runs.folder import certificate_of
+from nonvacuous.runs.record import certificate_of
 from tests.support import SMALL, Built, blobs, dense_gaussian, forge, scrambled, true_kl_inverse
 
 KEY = jax.random.key(0)

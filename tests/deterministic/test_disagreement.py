@@ -14,7 +14,7 @@ import nonvacuous as nv
 from nonvacuous import deterministic
 from nonvacuous.checks.overlap import overlap_beyond_chance, row_hashes
 from nonvacuous.report import report_page
-from nonvacuous.runs.folder import certificate_of
+from nonvacuous.runs.record import certificate_of
 from tests.support import SMALL, Built, blobs, diagonal, forge
 
 KEY = jax.random.key(0)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.runs.folder import certificate_of
+from nonvacuous.runs.record import certificate_of
 from tests.support import RESULTS, ROOT, forge
 
 RUNS = sorted(path.parent for path in (ROOT / "tests/fixtures/format-1").glob("*/certificate.json"))

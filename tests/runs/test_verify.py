@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import nonvacuous as nv
 from nonvacuous.inputs.pretraining import Pretraining
-from nonvacuous.runs.folder import certificate_of
+from nonvacuous.runs.record import certificate_of
 from tests.support import ROOT, SMALL, diagonal, forge
 
 KEY = jax.random.key(5)
