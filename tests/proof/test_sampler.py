@@ -78,13 +78,13 @@ def test_sampled_logits_are_distributed_as_under_whole_weight_draws(model, exact
     assert len(network.layers) == exact_layers
 
     @jax.jit
-    def both(key):
-        whole = jax.vmap(lambda key: as_apply(model)(posterior.sample(key), x[:2]))(
-            jax.random.split(key, 20_000)
-        )
+    def both(noise, key):
+        whole = jax.vmap(lambda noise: as_apply(model)(posterior.with_noise(noise), x[:2]))(noise)
         return whole, Sampler.of("auto", network, posterior.prior).independent(posterior, x[:2], key, 20_000)
 
-    whole, sampled = (np.reshape(logits, (20_000, 2, -1)) for logits in both(jax.random.key(1)))
+    generator = np.random.default_rng(1)
+    noise = [generator.standard_normal((20_000, *each.noise_shape), np.float32) for each in posterior.blocks]
+    whole, sampled = (np.reshape(logits, (20_000, 2, -1)) for logits in both(noise, jax.random.key(1)))
     for view in (lambda logits: logits[:, 0, 0], lambda logits: logits[:, 1].sum(-1)):
         assert stats.ks_2samp(view(whole), view(sampled)).pvalue > 1e-4
 
