@@ -1,36 +1,25 @@
-"""The commands, and what they have in common."""
+"""The program `nonvacuous`: its commands, and how their errors become messages and exit statuses."""
 
 import contextlib
 import io
 import os
 import sys
 import traceback
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer import Argument, Option
+from typer import Option
 from typer.core import TyperCommand, TyperGroup
 
 import nonvacuous as nv
 from nonvacuous.cli.cache import keep_compiled_programs
 from nonvacuous.cli.certify import certify
-from nonvacuous.cli.common import BAD_INPUT, complain, remark, say, write
+from nonvacuous.cli.output import BAD_INPUT, Verdict, complain, remark, say, write
 from nonvacuous.cli.predict import predict
 from nonvacuous.cli.report import report
 from nonvacuous.cli.reproduce import reproduce
+from nonvacuous.cli.verify import verify
 from nonvacuous.core.errors import NonvacuousError, is_out_of_memory
-from nonvacuous.progress import display
-
-_STATUS = {"verified": 0, "failed": 1, "partial": 3}
-
-
-@dataclass
-class _Verdict(Exception):
-    """Ends `verify` with this exit status. Nothing else may end with 1."""
-
-    status: int
 
 
 class _PlainSwitches:
@@ -38,9 +27,9 @@ class _PlainSwitches:
 
     def get_params(self, ctx: Any) -> Any:
         parameters = super().get_params(ctx)  # type: ignore[misc]
-        for each in parameters:
-            if getattr(each, "is_flag", False):
-                each.metavar = ""
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
         return parameters
 
 
@@ -74,37 +63,12 @@ def _root(
     keep_compiled_programs()
 
 
-def verify(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A run folder, which holds certificate.json.")],
-    data: Annotated[
-        Path | None,
-        Option(
-            "--data",
-            "--data-dir",
-            metavar="DATA",
-            help="What was given to certify, an NPZ file, or a folder with MNIST, Fashion-MNIST or CIFAR-10.",
-        ),
-    ] = None,
-    unlabelled: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="For a run by disagreement, an NPZ or NPY file of its inputs."),
-    ] = None,
-) -> None:
-    """Recompute a run's hashes, KL, error and bound from its stored arrays."""
-    with display(f"Verifying {folder}") as progress:
-        verification = nv.verify(folder, data=data, unlabelled=unlabelled, progress=progress)
-    from nonvacuous.runs.class_names import with_labels
-    from nonvacuous.runs.record import stored_encoding
-
-    say(with_labels(verification, stored_encoding(folder) if verification else None))
-    raise _Verdict(_STATUS[verification.status])
-
-
 for command in (reproduce, certify, predict, verify, report):
     app.command(cls=_Command)(command)
 
 
 def main() -> None:
+    """Run the command line, and end the process with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A finished run must not fail over a character that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -112,7 +76,7 @@ def main() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         app(prog_name="nonvacuous")
-    except _Verdict as verdict:
+    except Verdict as verdict:
         _leave(verdict.status)
     except SystemExit as ended:
         # Typer and Rich end with 1 when a pipe closes, but here that status means a failed verification.
@@ -128,6 +92,7 @@ def main() -> None:
 
 
 def _leave(status: str | int | None) -> NoReturn:
+    """Flush the streams now, since a failure to do so as Python ends would change the status."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(NonvacuousError):
             write("", stream)

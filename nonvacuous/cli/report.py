@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nonvacuous.cli import common
+from nonvacuous.cli import arguments
+from nonvacuous.cli.output import say
 from nonvacuous.core.files import write_whole
 
 
@@ -14,13 +15,14 @@ def report(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="The HTML file to write.", show_default="DIR/report.html")
     ] = None,
-    overwrite: common.Overwrite = False,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Write a run's guarantee, warnings and figures as one self-contained page, for a reviewer."""
     out = folder / "report.html" if out is None else out
-    common.check_output(out, overwrite, [*common.run_files(folder), *common.run_files(folder / "surrogate")])
+    inputs = [*arguments.run_files(folder), *arguments.run_files(folder / "surrogate")]
+    arguments.check_output(out, overwrite, inputs)
 
     from nonvacuous.report import report_page
 
     write_whole(out.parent, {out.name: report_page(folder).encode()})
-    common.say(f"The report is in {out}")
+    say(f"The report is in {out}")

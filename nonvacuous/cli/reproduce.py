@@ -2,17 +2,17 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import nonvacuous as nv
-from nonvacuous.cli import common
-from nonvacuous.cli.common import BAD_INPUT, complain, resumable, say, show_table, suggest
+from nonvacuous.cli import arguments
+from nonvacuous.cli.output import BAD_INPUT, complain, resumable, say, show_table, suggest
 from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.progress import display
-from nonvacuous.recipes.columns import COLUMNS, TableFigures, column_named
+from nonvacuous.recipes.columns import COLUMNS, Column, TableFigures, column_named
 
 _change = functools.partial(Option, rich_help_panel="Changes to the recipe")
 
@@ -26,20 +26,20 @@ def reproduce(
         str,
         Option(metavar="NAME", help="tight; structured, with a better prior; or paper, which is far slower."),
     ] = "tight",
-    seed: common.Seed = 0,
+    seed: arguments.Seed = 0,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Each run goes to DIR/COLUMN/.", show_default="runs/RECIPE")
     ] = None,
-    overwrite: common.Overwrite = False,
+    overwrite: arguments.Overwrite = False,
     data_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Your own copy of MNIST's four files.")
     ] = None,
-    plot: common.Plot = False,
-    single_draw: common.OneDraw = False,
-    draws: common.Draws = None,
-    delta: Annotated[float | None, _change(help=common.DELTA)] = None,
-    trials: Annotated[int | None, _change(help=common.TRIALS)] = None,
-    steps: Annotated[int | None, _change(help=common.STEPS)] = None,
+    plot: arguments.Plot = False,
+    single_draw: arguments.SingleDraw = False,
+    draws: arguments.Draws = None,
+    delta: Annotated[float | None, _change(help=arguments.DELTA)] = None,
+    trials: Annotated[int | None, _change(help=arguments.TRIALS)] = None,
+    steps: Annotated[int | None, _change(help=arguments.STEPS)] = None,
     learning_rate: Annotated[float | None, _change(help="Its highest learning rate.")] = None,
     sgd_epochs: Annotated[int | None, _change(help="Epochs of the first stage.")] = None,
     longer: Annotated[
@@ -50,54 +50,76 @@ def reproduce(
 
     An interrupted run resumes when the same command is given again.
     """
-    names = list(dict.fromkeys(column_named(name).name for name in columns or ["T-600"]))
-    given = {"delta": delta, "draws": common.draws_wanted(single_draw, draws), "trials": trials}
-    given |= {"steps": steps, "learning_rate": learning_rate, "sgd_epochs": sgd_epochs}
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if longer and (recipe != "paper" or any(column_named(name).random_labels for name in names)):
-        raise InputError("--longer is a schedule of --recipe paper, for the T columns.")
+    tasks = list(dict.fromkeys(column_named(name) for name in columns or ["T-600"]))
+    changes = arguments.given(
+        delta=delta,
+        draws=arguments.draws_wanted(single_draw, draws),
+        learning_rate=learning_rate,
+        sgd_epochs=sgd_epochs,
+        steps=steps,
+        trials=trials,
+    )
+    if longer:
+        if recipe != "paper" or any(column.random_labels for column in tasks):
+            raise InputError("--longer is a schedule of --recipe paper, for the T columns.")
+        from nonvacuous.recipes.reproducing import LONGER_SCHEDULE
 
-    from nonvacuous.recipes.reproducing import LONGER_SCHEDULE, run_settings
-
-    changes = LONGER_SCHEDULE | changes if longer else changes
+        changes = {**LONGER_SCHEDULE, **changes}
     if plot:
         # Without matplotlib this fails now, and not after training.
         from nonvacuous.plots import check_figure_free, save_training_figure
+    if out is None:
+        out = Path("runs", recipe)
 
-    out, status = Path("runs", recipe) if out is None else out, 0
-    plans = {
-        out / name: run_settings(name, recipe, seed=seed, out=out / name, overwrite=overwrite, **changes)
-        for name in names
-    }
-    kept = [folder for folder, plan in plans.items() if nv.is_finished(folder, plan, overwrite=overwrite)]
-    for folder in plans if plot else ():
-        check_figure_free(folder)
-    changes |= {"seed": seed, "overwrite": overwrite, "data_dir": data_dir}
-    for folder, plan in plans.items():
-        title = f"{plan['column']}, recipe {recipe}, seed {seed}"
-        note = ": already finished, and kept (--overwrite runs it again)" if folder in kept else ""
+    # Whatever is in the way of any column is refused before the first one trains.
+    kept = set()
+    for column in tasks:
+        folder = out / column.name
+        settings = nv.recipes.run_settings(
+            column.name, recipe, seed=seed, out=folder, overwrite=overwrite, **changes
+        )
+        if nv.is_finished(folder, settings, overwrite=overwrite):
+            kept.add(column)
+        if plot:
+            check_figure_free(folder)
+
+    status = 0
+    for column in tasks:
+        folder = out / column.name
+        title = f"{column.name}, recipe {recipe}, seed {seed}"
+        note = ": already finished, and kept (--overwrite runs it again)" if column in kept else ""
         try:
             with resumable(), display(title + note) as progress:
-                run = nv.reproduce(plan["column"], recipe, out=folder, progress=progress, **changes)
+                run = nv.reproduce(
+                    column.name,
+                    recipe,
+                    seed=seed,
+                    out=folder,
+                    overwrite=overwrite,
+                    data_dir=data_dir,
+                    progress=progress,
+                    **changes,
+                )
         except DivergenceError as error:
-            complain(f"{error} Nothing was saved for {plan['column']}.")
+            complain(f"{error} Nothing was saved for {column.name}.")
             status = BAD_INPUT
-        else:
-            show_table(_beside_the_published(plan, run))
-            say(run.certificate)
-            if plot:
-                say(f"\nIts training is drawn in {save_training_figure(run, title, folder)}")
-            say("")
-            suggest("Check it with:", "verify", folder)
+            continue
+        _show_beside_the_published(run, column, recipe)
+        say(run.certificate)
+        if plot:
+            say(f"\nIts training is drawn in {save_training_figure(run, title, folder)}")
+        say("")
+        suggest("Check it with:", "verify", folder)
     raise typer.Exit(status)
 
 
-def _beside_the_published(plan: Any, run: "nv.Run") -> list[list[str]]:
-    name, changed = plan["column"], nv.recipes.changed_settings(plan)
-    label = plan["recipe"]["name"] + (" (one draw)" if changed == ["draws"] else " (changed)" * bool(changed))
-    ours, theirs = (
-        TableFigures.of(run.certificate, run.notes).as_text(),
-        column_named(name).published.as_text(published=True),
-    )
-    header = ["", f"{name} {label}", f"{name} published"]
-    return [header, *([row, ours[row], theirs[row]] for row in ours)]
+def _show_beside_the_published(run: "nv.Run", column: Column, recipe: str) -> None:
+    changed = nv.recipes.changed_settings(run.notes)
+    if changed == ["draws"]:
+        recipe += " (one draw)"
+    elif changed:
+        recipe += " (changed)"
+    ours = TableFigures.of(run.certificate, run.notes).as_text()
+    theirs = column.published.as_text(published=True)
+    header = ["", f"{column.name} {recipe}", f"{column.name} published"]
+    show_table(header, [[row, ours[row], theirs[row]] for row in ours])

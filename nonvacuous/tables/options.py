@@ -25,8 +25,6 @@ from nonvacuous.risks.risk import Risk
 from nonvacuous.runs.schema import Schema
 from nonvacuous.tables.cells import KEYS
 
-DEFAULT_TABLE_TRIALS = 1_000_000
-
 _DEFAULT_SHARES = {"learnt": 0.5, "init": 0.1}
 _DEFAULT_HIDDEN = (64, 64)
 _CLASSIFYING_RISKS = {"error": risks.error, "balanced-error": risks.balanced_error}
@@ -57,7 +55,7 @@ class Options:
     prior_share: float | None = None
     seed: int = 0
     delta: float = DEFAULT_DELTA
-    trials: int = DEFAULT_TABLE_TRIALS
+    trials: int = 1_000_000
     steps: int | None = None
     draws: int = 0
     risk: str = "error"

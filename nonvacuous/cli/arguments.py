@@ -1,22 +1,14 @@
-"""What the commands share: their arguments, and how they print results and errors."""
+"""The arguments and options that several commands take, and their checks."""
 
-import contextlib
 import functools
 import os
-import shlex
-import shutil
-import sys
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal, TextIO
+from typing import Annotated, Any, Literal
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
 from typer import Argument, Option
 
-from nonvacuous.core.errors import InputError, check_count, printable
+from nonvacuous.core.errors import InputError, check_count
 
 _reading = functools.partial(Option, rich_help_panel="Reading the data")
 
@@ -32,7 +24,7 @@ Seed = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 Plot = Annotated[bool, Option("--plot", help="Draw the training, as training.png in the run's folder.")]
-OneDraw = Annotated[
+SingleDraw = Annotated[
     bool, Option("--single-draw", help="Certify one ordinary network, drawn from the stochastic one.")
 ]
 Draws = Annotated[
@@ -88,14 +80,12 @@ Text = Annotated[list[str] | None, _reading(metavar="NAME", help="A column of ca
 ExactLabels = Annotated[bool, _reading("--exact-labels", help="Keep labels such as a and A apart.")]
 
 DELTA = "The total probability of a false certificate."
-TRIALS = "The least number of Monte Carlo trials."
+TRIALS = "The minimum number of Monte Carlo trials."
 STEPS = "Steps of PAC-Bayes training."
-
-BAD_INPUT = 2
-INTERRUPTED = "Interrupted. The same command goes on from the last checkpoint."
 
 
 def draws_wanted(single_draw: bool, draws: int | None) -> int | None:
+    """How many networks to draw, or None if the stochastic network is to be certified."""
     if not single_draw:
         if draws is not None:
             raise InputError("--draws needs --single-draw.")
@@ -108,9 +98,10 @@ def draws_wanted(single_draw: bool, draws: int | None) -> int | None:
 
 
 def decimal_mark(text: str | None) -> Literal[".", ","] | None:
-    if text not in (None, ".", ","):
-        raise InputError(f"--decimal must be . or , and not {text!r}.")
-    return None if text is None else "." if text == "." else ","
+    match text:
+        case None | "." | ",":
+            return text
+    raise InputError(f"--decimal must be . or , and not {text!r}.")
 
 
 def delimiter_mark(text: str | None) -> str | None:
@@ -120,41 +111,15 @@ def delimiter_mark(text: str | None) -> str | None:
     return mark
 
 
-def say(text: object) -> None:
-    """Print a result, without control codes. On a terminal, long lines break between words."""
-    lines = list(map(printable, str(text).split("\n")))
-    if sys.stdout.isatty():
-        wrapper = textwrap.TextWrapper(
-            shutil.get_terminal_size().columns, break_long_words=False, break_on_hyphens=False
-        )
-        for position, line in enumerate(lines):
-            wrapper.subsequent_indent = " " * 4 if line.startswith(" ") else ""
-            lines[position] = wrapper.fill(line)
-    write("\n".join(lines) + "\n", sys.stdout)
-
-
-def suggest(words: str, *arguments: object) -> None:
-    """Print a command on one line, ready to be copied."""
-    write(f"{words} {printable(shlex.join(['nonvacuous', *map(str, arguments)]))}\n", sys.stdout)
-
-
-def write(text: str, stream: TextIO) -> None:
-    """Write to standard output or standard error, which may be a full disk or a closed pipe."""
-    try:
-        print(text, end="", file=stream, flush=True)
-    except OSError as error:
-        # What is left in the buffer would fail again as Python ends.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        # A reader such as `head` has seen enough. That must not change the exit status, which is a verdict.
-        if not isinstance(error, BrokenPipeError) and stream is sys.stdout:
-            raise InputError(f"Cannot write the output: {error.strerror}.") from error
+def given(**options: object) -> dict[str, Any]:
+    """The options that the user gave, to be put in place of their defaults."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def run_files(folder: Path) -> list[Path]:
-    return [
-        *folder.glob("*.safetensors"),
-        *(folder / name for name in ("certificate.json", "history.json", "network.bin")),
-    ]
+    """The files that a command may read from a run folder."""
+    named = [folder / name for name in ("certificate.json", "history.json", "network.bin")]
+    return [*named, *folder.glob("*.safetensors")]
 
 
 def check_output(out: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
@@ -163,32 +128,3 @@ def check_output(out: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
         raise InputError(f"{out} is an input of this command, and is never replaced. Choose another file.")
     if os.path.lexists(out) and not (overwrite and out.is_file()):
         raise InputError(f"{out} is already there. Choose another file, or replace it with --overwrite.")
-
-
-def complain(error: object) -> None:
-    remark(f"Error: {error}")
-
-
-def remark(text: str) -> None:
-    write("".join(f"{printable(line)}\n" for line in text.split("\n")), sys.stderr)
-
-
-@contextlib.contextmanager
-def resumable() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        remark(f"\n{INTERRUPTED}")
-        raise
-
-
-def show_table(cells: Sequence[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
-    for position, title in enumerate(cells[0]):
-        table.add_column(title.replace(" ", "\n", 1), justify="right" if position else "left", no_wrap=True)
-    for row in cells[1:]:
-        table.add_row(*row, style="bold" if "bound" in row[0] else None)
-    # A narrow terminal may wrap the lines, but must never cut a figure short.
-    with (console := Console(markup=False, highlight=False, width=10_000)).capture() as captured:
-        console.print(table)
-    write(captured.get(), sys.stdout)
