@@ -123,6 +123,7 @@ class Schema(Struct, frozen=True):
         shape: For arrays, that of one example. None for a table.
         left_out: For each other column but the label and the group, why it is no feature.
             Of arrays, such a column is among `columns` too, and is always 0.
+        withheld_names: How many further columns are left out, whose names are not stored.
         layout, decimal: What it takes to read the certified file again.
         group: The column that names each row's group.
         dropped_labels: Rows with one of these for a label are no examples.
@@ -135,6 +136,7 @@ class Schema(Struct, frozen=True):
     columns: tuple[Field, ...]
     shape: tuple[Positive, ...] | None = None
     left_out: dict[str, str] = {}
+    withheld_names: Whole = 0
     layout: Layout = Layout()
     decimal: Mark | None = None
     group: str | None = None

@@ -34,14 +34,14 @@ from nonvacuous.sklearn.preprocessing import Preprocessing, fit_preprocessing
 from nonvacuous.sklearn.raw_columns import as_pandas
 from nonvacuous.tables.cells import folded
 from nonvacuous.tables.certifying import trained_run
-from nonvacuous.tables.description import describe_left_out
 from nonvacuous.tables.doubts import Doubt
 from nonvacuous.tables.drift import drifts, refuse_drift
 from nonvacuous.tables.examples import column_values, features_of, in_notation_of
 from nonvacuous.tables.options import Options
+from nonvacuous.tables.parsing import describe_left_out
 from nonvacuous.tables.preparation import Prepared, prepare
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.table import table_of_frame
+from nonvacuous.tables.sources import table_of_frame
 
 Method = Literal["holdout", "single-draw"]
 _UNSEEN = (
@@ -141,7 +141,10 @@ class CertifiedEstimator(BaseEstimator):  # type: ignore[misc]
         self.certificate_ = replace(
             run.certificate,
             assumptions=(*run.certificate.assumptions, *assumptions),
-            warnings=(*run.certificate.warnings, *describe_left_out(table.schema.left_out)),
+            warnings=(
+                *run.certificate.warnings,
+                *describe_left_out(table.schema.left_out, table.schema.withheld_names),
+            ),
         )
         self.run_ = replace(run, certificate=self.certificate_, notes={**run.notes, "file": "DATA.csv"})
 

@@ -32,10 +32,9 @@ from nonvacuous.sklearn.raw_columns import (
     with_gaps,
 )
 from nonvacuous.tables import disclosure
-from nonvacuous.tables.drift import Drift, drifts
-from nonvacuous.tables.ranges import Range, ranges_of
+from nonvacuous.tables.drift import Drift, Range, drifts, ranges_of
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.table import Column
+from nonvacuous.tables.table import TableColumn
 from nonvacuous.tables.values import Floats
 
 _PROBED_ROWS = 8
@@ -73,7 +72,7 @@ class Preprocessing:
         relevant = (each for each in found if each.plainly and self._reads(x, table.column(each.column)))
         return list(itertools.islice(relevant, _MAX_DRIFTS))
 
-    def _reads(self, x: Any, column: Column) -> bool:
+    def _reads(self, x: Any, column: TableColumn) -> bool:
         """Whether the features change when the column is set to either end of its range."""
         allowed = self.ranges[column.name]
         ends = (pd.Series(end, column.cells.index) for end in (allowed.low, allowed.high))
@@ -154,16 +153,16 @@ def _check_row_by_row(steps: Any, x: Any) -> None:
         ) from None
 
 
-def _is_identifier(column: Column, numbers: Floats, rows: Rows, units: disclosure.Units) -> bool:
+def _is_identifier(column: TableColumn, numbers: Floats, rows: Rows, units: disclosure.Subjects) -> bool:
     """Whether the schema would leave the column out, since it names people or numbers the rows."""
-    if column.kind in "bMm" or column.declared in ("bytes", "lists"):
+    if column.cells.dtype.kind in "bMm" or column.declared in ("bytes", "lists"):
         return False
     if not holds_numbers(column, numbers):
         return disclosure.is_named_as_identifier(column.name, column.cells.iloc[rows].nunique())
     return disclosure.as_identifier(column.name, numbers[rows], rows, units) is not None
 
 
-def _refuse_if_read(steps: Any, x: Any, identifier: Column) -> None:
+def _refuse_if_read(steps: Any, x: Any, identifier: TableColumn) -> None:
     shuffled = identifier.cells.sample(frac=1, random_state=0)
     if _changes_features(steps, x, identifier, shuffled):
         raise InputError(
@@ -173,7 +172,7 @@ def _refuse_if_read(steps: Any, x: Any, identifier: Column) -> None:
         )
 
 
-def _changes_features(steps: Any, x: Any, column: Column, cells: pd.Series) -> bool:
+def _changes_features(steps: Any, x: Any, column: TableColumn, cells: pd.Series) -> bool:
     """Whether other cells in a column give other features."""
     # Both are copied alike, since the layout in memory can change how a step rounds.
     given = with_cells_replaced(x, {column.name: column.cells})

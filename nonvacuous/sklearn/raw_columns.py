@@ -12,7 +12,8 @@ from scipy.sparse import issparse
 from nonvacuous.core.errors import InputError
 from nonvacuous.tables.cells import by_value
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.table import Column, Table, table_of_frame
+from nonvacuous.tables.sources import table_of_frame
+from nonvacuous.tables.table import Table, TableColumn
 from nonvacuous.tables.values import Floats
 
 
@@ -59,16 +60,16 @@ def raw_table(x: Any) -> Table | None:
     return None if frame is None else table_of_frame(frame, "X")
 
 
-def numbers_in(column: Column) -> Floats:
+def numbers_in(column: TableColumn) -> Floats:
     """A column as a step would take it for numbers, with NaN for any cell that is no finite number."""
-    if column.kind in "bcMm":
+    if column.cells.dtype.kind in "bcMm":
         return np.full(len(column.cells), np.nan)
-    cells = column.cells if column.kind in "iuf" else column.cells.astype(object)
+    cells = column.cells if column.cells.dtype.kind in "iuf" else column.cells.astype(object)
     numbers = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
     return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
-def holds_numbers(column: Column, numbers: Floats) -> bool:
+def holds_numbers(column: TableColumn, numbers: Floats) -> bool:
     """Whether most of the cells that are filled are numbers."""
     return bool(2 * np.count_nonzero(~np.isnan(numbers)) > column.cells.count())
 
@@ -102,7 +103,7 @@ def with_gaps(x: Any, missing: Mapping[str, tuple[str, ...]]) -> Any:
     return with_cells_replaced(x, gaps)
 
 
-def _is_among(column: Column, cells: tuple[str, ...]) -> Any:
+def _is_among(column: TableColumn, cells: tuple[str, ...]) -> Any:
     texts, codes = column.texts()
     return np.array([by_value(text) in cells for text in texts])[codes]
 

@@ -1,9 +1,11 @@
 """What one cell means: a name, a missing value, a number with its unit, a point in time or a duration."""
 
 import datetime
+import numbers
 import re
 import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,11 @@ DATE_FORMS = (
 )
 SECONDS_A_DAY = 86_400
 
-_ASCII = str.maketrans("−－．０１２３４５６７８９", "--.0123456789")
+_TO_ASCII = str.maketrans("−－．０１２３４５６７８９", "--.0123456789")
 # With "," as the decimal mark, the two marks are swapped before the patterns for numbers apply.
-_SWAP = str.maketrans(".,", ",.")
+_SWAP_MARKS = str.maketrans(".,", ",.")
 _PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.ASCII)
+_WHOLE_AND_FRACTION = re.compile(r"\+?(-?\d+)(?:[.,](\d*?)0*)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([, '’]\d{3})+|(,\d\d)+,\d{3})(\.\d*)?", re.ASCII)
 # As accountants write a negative number. Without decimals, it could as well be a grade or a footnote.
 _DEBIT = re.compile(r"\((.*[.,]\d+)\)|(.*[.,]\d+)-")
@@ -44,7 +47,7 @@ _MAX_LENGTH = 50
 
 
 def text_of(cell: Any) -> str:
-    """A cell as a name for a category or a column. An empty one is None."""
+    """A cell as a name for a category or a column. None, which stands for an empty cell, has no text."""
     if isinstance(cell, float | np.floating):
         return str(cell).removesuffix(".0")
     return "" if cell is None else str(cell)
@@ -71,11 +74,16 @@ def by_value(text: str) -> str:
     ('1', '1', '2.5', 'ab')
     """
     text = folded(text)
-    if match := re.fullmatch(r"\+?(-?\d+)(?:[.,](\d*?)0*)?", text, re.ASCII):
-        return match[1] + (f".{match[2]}" if match[2] else "")
-    # This is how numpy.savetxt writes a class.
-    value = number(text, ".") if "e" in text and re.search("[.+]", text) else None
-    return str(int(value)) if value is not None and value.is_integer() and abs(value) < 1e6 else text
+    decimal = _WHOLE_AND_FRACTION.fullmatch(text)
+    if decimal:
+        whole, fraction = decimal.groups()
+        return f"{whole}.{fraction}" if fraction else whole
+    # numpy.savetxt writes a class as 1.000000000000000000e+00.
+    if "e" in text and re.search("[.+]", text):
+        value = number(text, ".")
+        if value is not None and value.is_integer() and abs(value) < 1e6:
+            return str(int(value))
+    return text
 
 
 KEYS: dict[Matching, Callable[[str], str]] = {"exact": str.strip, "text": caseless, "value": by_value}
@@ -83,6 +91,7 @@ KEYS: dict[Matching, Callable[[str], str]] = {"exact": str.strip, "text": casele
 
 
 def is_missing(text: str) -> bool:
+    """Whether a text stands for no number. Most cells are plain numbers, which are quicker to recognise."""
     return not _PLAIN.fullmatch(text) and folded(text) in MISSING
 
 
@@ -94,14 +103,17 @@ def number(text: str, mark: Mark) -> float | None:
     >>> number("(633.5)", "."), number("633.5-", "."), number("１２", ".")
     (-633.5, -633.5, 12.0)
     """
-    text = folded(text).translate(_ASCII)
-    if text.endswith((")", "-")) and (debit := _DEBIT.fullmatch(text)):
+    text = folded(text).translate(_TO_ASCII)
+    debit = _DEBIT.fullmatch(text) if text.endswith((")", "-")) else None
+    if debit:
         text = f"-{debit[1] or debit[2]}"
     if mark == ",":
-        text = text.translate(_SWAP)
+        text = text.translate(_SWAP_MARKS)
     if _PLAIN.fullmatch(text):
         return float(text)
-    return float(re.sub("[, '’]", "", text)) if _GROUPED.fullmatch(text) else None
+    if _GROUPED.fullmatch(text):
+        return float(re.sub("[, '’]", "", text))
+    return None
 
 
 def marks_that_fit(text: str) -> list[Mark]:
@@ -122,9 +134,11 @@ def unit_split(text: str) -> tuple[str, str | None]:
     if len(text) >= _MAX_LENGTH or _PLAIN.fullmatch(text):
         return text, None
     if sign := _SIGNED.search(text):
-        bare, unit = text[: sign.start()] + text[sign.end() :], sign[1] or sign[2]
+        bare = text[: sign.start()] + text[sign.end() :]
+        unit = sign[1] or sign[2]
     elif measure := _MEASURE.fullmatch(text):
-        bare, unit = measure[1], measure[2] or measure[3]
+        bare = measure[1]
+        unit = measure[2] or measure[3]
     else:
         return text, None
     return (bare, unit) if marks_that_fit(bare) else (text, None)
@@ -140,7 +154,17 @@ def is_number(text: str) -> bool:
     if _PLAIN.fullmatch(text):
         return True
     bare, unit = unit_split(text)
-    return is_sign(unit) or (unit is None and bool(marks_that_fit(bare)))
+    return bool(marks_that_fit(bare)) if unit is None else is_sign(unit)
+
+
+def is_typed_number(cell: Any) -> bool:
+    """Whether a cell is a number already, as a workbook's or a frame's may be."""
+    return isinstance(cell, numbers.Real | Decimal) and not isinstance(cell, bool | np.timedelta64)
+
+
+def holds_number(cell: Any) -> bool:
+    """Whether a cell is a number, typed or written."""
+    return is_number(cell) if isinstance(cell, str) else is_typed_number(cell)
 
 
 def days(cell: Any, form: str, first_year: int = FIRST_YEAR) -> float | None:
@@ -169,14 +193,23 @@ def _written_moment(text: str, form: str, first_year: int) -> tuple[datetime.dat
     if re.match(r"\d{4}-\d\d-\d\d", text):
         return datetime.datetime.fromisoformat(text), 0.0
     hours = 0.0
-    if time := _TIME_OF_DAY.search(text[:_MAX_LENGTH]):
-        hour = int(time[1]) % 12 + 12 * (time[4].lower() == "pm") if time[4] else int(time[1])
-        hours = hour + int(time[2]) / 60 + int(time[3] or 0) / 3600
+    time = _TIME_OF_DAY.search(text[:_MAX_LENGTH])
+    if time:
+        hours = _hours_since_midnight(*time.groups())
         text = text[: time.start()]
     moment = datetime.datetime.strptime(text, form)
     if "%y" in form:
         moment = moment.replace(year=first_year + (moment.year - first_year) % 100)
     return moment, hours
+
+
+def _hours_since_midnight(hour: str, minute: str, second: str | None, am_or_pm: str | None) -> float:
+    hours = int(hour)
+    if am_or_pm:
+        hours %= 12
+        if am_or_pm.lower() == "pm":
+            hours += 12
+    return hours + int(minute) / 60 + int(second or 0) / 3600
 
 
 def seconds(cell: Any) -> float | None:
@@ -189,8 +222,8 @@ def seconds(cell: Any) -> float | None:
         return float(pd.Timedelta(cell).total_seconds())
     if isinstance(cell, datetime.time):
         return 3600 * cell.hour + 60 * cell.minute + cell.second + cell.microsecond / 1e6
-    if match := _DURATION.fullmatch(text_of(cell).strip()):
-        return (
-            SECONDS_A_DAY * int(match[1] or 0) + 3600 * int(match[2]) + 60 * int(match[3]) + float(match[4])
-        )
-    return None
+    duration = _DURATION.fullmatch(text_of(cell).strip())
+    if duration is None:
+        return None
+    whole_days, hours, minutes, rest = duration.groups("0")
+    return SECONDS_A_DAY * int(whole_days) + 3600 * int(hours) + 60 * int(minutes) + float(rest)

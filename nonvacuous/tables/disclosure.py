@@ -1,6 +1,6 @@
 """What keeps a column out of a run, which is made to be passed on and must disclose no one.
 
-Each function sees the prior's rows alone. `units` numbers their groups, or without groups the rows.
+Each function sees the prior's rows alone.
 """
 
 import re
@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec import structs
 from numpy.typing import NDArray
 
+from nonvacuous.inputs.examples import Rows
+from nonvacuous.runs.schema import Schema
 from nonvacuous.tables.table import Codes
 from nonvacuous.tables.values import Floats
 
-MIN_UNITS = 5
+MIN_SUBJECTS = 5
 """A run holds no category, and no statistic, that fewer of the prior's rows or groups stand behind."""
 
 IDENTIFIES = "its name says that it identifies someone"
@@ -21,7 +24,8 @@ NUMBERS_ROWS = "it only numbers the rows"
 TOO_FEW = "too few of the prior's rows or groups fill it in, or differ in it"
 """A reason to leave a column out. Its name may then be someone's, as after one-hot encoding."""
 
-Units = NDArray[Any]
+Subjects = NDArray[Any]
+"""For each of the prior's rows, the number of its group, or without groups its own number."""
 
 _PERSON = "patient|subject|participant|person|respondent|customer|client|user|member|student|employee|donor"
 _DOCUMENT = "account|record|card|policy|licen[cs]e|insurance|tax|pat|pt"
@@ -42,72 +46,86 @@ _SERIAL = re.compile(r"(.* )?(id|no|nr|num|number|key|index|serial|invoice|ticke
 _MIN_IDENTIFIERS = 8
 
 
-def shared_by_enough(codes: Codes, units: Units) -> NDArray[np.bool_]:
-    """For each code, whether enough units have it."""
+def shared_by_enough(codes: Codes, subjects: Subjects) -> NDArray[np.bool_]:
+    """For each code, whether enough subjects have it."""
     count = int(codes.max()) + 1
-    pairs = pd.unique(units.astype(np.int64) * count + codes)
-    return np.bincount(pairs % count, minlength=count) >= MIN_UNITS
+    distinct_pairs = pd.unique(subjects.astype(np.int64) * count + codes)
+    return np.bincount(distinct_pairs % count, minlength=count) >= MIN_SUBJECTS
 
 
-def too_few(is_chosen: NDArray[np.bool_], units: Units) -> bool:
-    return len(pd.unique(units[is_chosen])) < MIN_UNITS
+def hardly_varies(values: NDArray[Any], subjects: Subjects) -> bool:
+    """Whether too few subjects differ from the commonest value, which may be NaN."""
+    codes, _ = pd.factorize(values, use_na_sentinel=False)
+    return _too_few(subjects[codes != np.bincount(codes).argmax()])
 
 
-def hardly_varies(values: NDArray[Any], units: Units) -> bool:
-    """Whether too few units differ from the commonest value, which may be NaN."""
-    codes = pd.factorize(values, use_na_sentinel=False)[0]
-    return too_few(codes != np.bincount(codes).argmax(), units)
-
-
-def would_disclose(values: Floats, units: Units) -> bool:
-    """Whether a column's mean would give away the values of a few units, or it has nothing to learn from."""
-    filled = ~np.isnan(values)
-    if too_few(filled, units):
+def would_disclose(values: Floats, subjects: Subjects) -> bool:
+    """Whether a column's mean would give away a few subjects' values, or it has nothing to learn from."""
+    is_filled = ~np.isnan(values)
+    if _too_few(subjects[is_filled]):
         return True
-    # A box that is ticked or blank varies only in being filled.
-    is_constant = np.ptp(values[filled]) == 0
-    return too_few(~filled, units) if is_constant else hardly_varies(values[filled], units[filled])
+    if np.ptp(values[is_filled]) == 0:
+        # A box that is ticked or blank varies only in being filled.
+        return _too_few(subjects[~is_filled])
+    return hardly_varies(values[is_filled], subjects[is_filled])
 
 
-def without_rare_names(left_out: dict[str, str]) -> dict[str, str]:
-    """The columns that are left out, with those that too few have counted and not named."""
-    named = {name: reason for name, reason in left_out.items() if reason != TOO_FEW}
-    count = len(left_out) - len(named)
-    return named | {f"({count} not named here)": TOO_FEW} if count else named
+def _too_few(subjects: Subjects) -> bool:
+    return len(pd.unique(subjects)) < MIN_SUBJECTS
+
+
+def without_rare_names(schema: Schema) -> Schema:
+    """Count the columns that too few subjects have, in place of naming them."""
+    named = {name: reason for name, reason in schema.left_out.items() if reason != TOO_FEW}
+    return structs.replace(schema, left_out=named, withheld_names=len(schema.left_out) - len(named))
 
 
 def is_named_as_identifier(name: str, distinct_values: int) -> bool:
     """Whether a column of texts or whole numbers is called a person's name, address or number."""
-    return distinct_values >= _MIN_IDENTIFIERS and _NAMES_SOMEONE.fullmatch(_words(name)) is not None
+    return distinct_values >= _MIN_IDENTIFIERS and _NAMES_SOMEONE.fullmatch(words_in(name)) is not None
 
 
-def as_identifier(name: str, values: Floats, rows: NDArray[Any], units: Units) -> str | None:
+def as_identifier(name: str, values: Floats, rows: Rows, subjects: Subjects) -> str | None:
     """The reason to leave out a column of numbers, if they are whole and name people or number the rows."""
-    filled = np.isfinite(values)
-    values, rows, units = values[filled], rows[filled], units[filled]
-    if (values % 1).any():
+    is_filled = np.isfinite(values)
+    numbers = values[is_filled]
+    if (numbers % 1).any():
         return None
-    if is_named_as_identifier(name, len(pd.unique(values))):
+    if is_named_as_identifier(name, len(pd.unique(numbers))):
         return IDENTIFIES
-    return NUMBERS_ROWS if is_numbering(name, values, rows, units) else None
+    if is_numbering(name, numbers, rows[is_filled], subjects[is_filled]):
+        return NUMBERS_ROWS
+    return None
 
 
-def _words(name: str) -> str:
-    """Cut a name such as patientID or order_no into words."""
-    return " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
-
-
-def is_numbering(name: str, values: Floats, places: NDArray[Any], units: Units) -> bool:
-    """Whether whole numbers only tell the rows, or the groups, apart. `places` are the rows' in the file."""
-    firsts = np.unique(units, return_index=True)[1]
+def is_numbering(name: str, values: Floats, rows: Rows, subjects: Subjects) -> bool:
+    """Whether whole numbers only tell the rows, or the groups, apart. `rows` are their places in the file."""
     distinct = len(pd.unique(values))
-    if distinct not in (len(values), len(firsts)) or distinct < MIN_UNITS:
+    if distinct < MIN_SUBJECTS:
         return False
-    if distinct < len(values) and len(np.unique(np.column_stack([units, values]), axis=0)) > distinct:
+    if distinct < len(values) and not _one_for_each(subjects, values):
         return False
-    order = np.argsort(places)
-    steps = np.diff(values[order]) / np.diff(places[order])
+    order = np.argsort(rows)
+    steps = np.diff(values[order]) / np.diff(rows[order])
+    is_evenly_spaced = np.ptp(steps) == 0
     # Measurements in so narrow a range would repeat about this often.
     expected_repeats = distinct**2 / (2 * (np.ptp(values) + 1))
-    is_called_id = _SERIAL.fullmatch(_words(name)) is not None
-    return bool(np.ptp(steps) == 0 or expected_repeats > 9 or is_called_id)
+    is_called_serial = _SERIAL.fullmatch(words_in(name)) is not None
+    return bool(is_evenly_spaced or expected_repeats > 9 or is_called_serial)
+
+
+def _one_for_each(subjects: Subjects, values: Floats) -> bool:
+    """Whether each subject has one value, which no other has."""
+    if len(pd.unique(subjects)) != len(pd.unique(values)):
+        return False
+    pairs = np.unique(np.column_stack([subjects, values]), axis=0)
+    return len(pairs) == len(pd.unique(values))
+
+
+def words_in(name: str) -> str:
+    """Cut a column's name into words in lower case.
+
+    >>> words_in("patientID"), words_in("order_no")
+    ('patient id', 'order no')
+    """
+    return " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()

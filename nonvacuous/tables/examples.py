@@ -14,12 +14,11 @@ from nonvacuous.inputs.examples import Examples, numeric_targets
 from nonvacuous.inputs.groups import Groups
 from nonvacuous.runs.schema import Categories, Field, Numbers, Scaled, Schema, Times
 from nonvacuous.tables import limits
-from nonvacuous.tables.arrays import ArraySource
 from nonvacuous.tables.doubts import Doubt, Notation
 from nonvacuous.tables.labels import class_numbers, groups_of, refuse_unlabelled, required_labels, rows_with
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.sources import Source, read_source
-from nonvacuous.tables.table import Table
+from nonvacuous.tables.sources import read_source
+from nonvacuous.tables.table import ArraySource, Source, Table, TableColumn
 from nonvacuous.tables.values import values_of
 
 Values = Sequence[NDArray[Any]]
@@ -31,33 +30,58 @@ _BLOCK_CELLS = 1 << 22
 
 
 def column_values(schema: Schema, source: Source) -> Values:
-    if isinstance(source, Table) != (schema.shape is None):
-        wanted = "a table" if schema.shape is None else "arrays"
+    """Read each of the schema's columns."""
+    is_for_table = schema.shape is None
+    if isinstance(source, Table) != is_for_table:
+        wanted = "a table" if is_for_table else "arrays"
         raise InputError(f"The network was trained on {wanted}, which {source.path} is not.")
-    if isinstance(source, Table):
-        columns = source.select([field.name for field in schema.columns])
-        return [values_of(column, field) for column, field in zip(columns, schema.columns, strict=True)]
+    if isinstance(source, ArraySource):
+        return _array_values(schema, source)
+    columns = source.select([field.name for field in schema.columns])
+    return [values_of(column, field) for column, field in zip(columns, schema.columns, strict=True)]
+
+
+def _array_values(schema: Schema, source: ArraySource) -> Values:
     flat = source.x.reshape(len(source.x), -1)
-    given, wanted_shape = ([n for n in shape if n > 1] for shape in (source.x.shape[1:], schema.shape or ()))
-    if flat.shape[1] != schema.width or (given != wanted_shape and min(len(given), len(wanted_shape)) > 1):
+    given_sides = [side for side in source.x.shape[1:] if side > 1]
+    wanted_sides = [side for side in schema.shape or () if side > 1]
+    # An image may come flattened, but not with other sides.
+    either_is_flat = min(len(given_sides), len(wanted_sides)) <= 1
+    if flat.shape[1] != schema.width or not (either_is_flat or given_sides == wanted_sides):
         raise InputError(f"{source.path} has examples of shape {source.x.shape[1:]}, not {schema.shape}.")
     if len(schema.columns) < schema.width:
         # One column serves all the pixels of an image.
         return [flat]
     pairs = zip(schema.columns, flat.T, strict=True)
-    return [np.zeros_like(each) if field.name in schema.left_out else each for field, each in pairs]
+    return [np.zeros_like(values) if field.name in schema.left_out else values for field, values in pairs]
 
 
 def features_of(schema: Schema, values: Values) -> NDArray[np.float32]:
+    """Make the network's input, a block of rows at a time to save memory."""
     rows = len(values[0])
     limits.check_size("The table", rows * schema.width, limits.MAX_FEATURES, "features in all")
     x = np.empty((rows, schema.width), np.float32)
-    step = max(1024, _BLOCK_CELLS // schema.width)
-    for start in range(0, rows, step):
-        block = slice(start, start + step)
+    rows_in_a_block = max(1024, _BLOCK_CELLS // schema.width)
+    for start in range(0, rows, rows_in_a_block):
+        block = slice(start, start + rows_in_a_block)
         pairs = zip(schema.columns, values, strict=True)
-        x[block] = np.column_stack([_features(field, each[block]) for field, each in pairs])
+        x[block] = np.column_stack([_features(field, column[block]) for field, column in pairs])
     return x
+
+
+def _features(field: Field, values: NDArray[Any]) -> NDArray[Any]:
+    if isinstance(field, Categories):
+        return np.asarray(values[:, None] == np.arange(field.width))
+    standardised = _standardised(field, values)
+    return np.column_stack([standardised, np.isnan(values)]) if field.flag else standardised
+
+
+def _standardised(field: Scaled, values: NDArray[Any]) -> NDArray[np.float32]:
+    # What overflows is cut off like any other far value.
+    with np.errstate(over="ignore"):
+        deviations = (values.astype(np.float64) - field.centre) / field.scale
+    clipped = np.clip(deviations, -_MAX_DEVIATIONS, _MAX_DEVIATIONS).astype(np.float32)
+    return np.nan_to_num(clipped, copy=False)
 
 
 def targets_of(schema: Schema, source: Source) -> NDArray[Any]:
@@ -76,8 +100,10 @@ def targets_of(schema: Schema, source: Source) -> NDArray[Any]:
 
 def labelled(source: Source, label: str | None, dropped: Sequence[str]) -> Source:
     """The rows whose labels are none of those that are dropped."""
-    absent = rows_with(required_labels(source, label), dropped)
-    return source.taken(~absent) if absent.any() and not absent.all() else source
+    is_dropped = rows_with(required_labels(source, label), dropped)
+    if is_dropped.any() and not is_dropped.all():
+        return source.taken(~is_dropped)
+    return source
 
 
 def examples_of(schema: Schema, source: Source) -> tuple[Examples, Groups]:
@@ -89,7 +115,9 @@ def examples_of(schema: Schema, source: Source) -> tuple[Examples, Groups]:
 
 def known_names(schema: Schema) -> list[str]:
     """The names that the header of a file for this schema holds, if it has one."""
-    return [field.name for field in schema.columns] + [schema.label or ""] if schema.layout.header else []
+    if not schema.layout.header:
+        return []
+    return [*(field.name for field in schema.columns), schema.label or ""]
 
 
 def in_notation_of(schema: Schema, source: Source, reading: Reading) -> Schema:
@@ -98,20 +126,26 @@ def in_notation_of(schema: Schema, source: Source, reading: Reading) -> Schema:
         return schema
     notation = Notation(source, reading)
     columns = source.select([field.name for field in schema.columns])
-    fields: list[Field] = []
-    for column, field in zip(columns, schema.columns, strict=True):
-        if isinstance(field, Numbers):
-            field = notation.of_numbers(column, field)
-        elif isinstance(field, Times):
-            # A year of two digits is within fifty of the certified ones, unless those had two themselves.
-            near = min(max(1920 + round(field.centre / 365.25), 1000), 9000)
-            field = notation.of_times(
-                column, field if "%y" in field.form else structs.replace(field, first_year=near)
-            )
-        fields.append(field)
+    pairs = zip(columns, schema.columns, strict=True)
+    fields = tuple(_field_in_notation(notation, column, field) for column, field in pairs)
+
+    target = schema.target
     labels = source.find(schema.label or "")
-    target = notation.of_numbers(labels, schema.target) if labels and schema.target else schema.target
-    return structs.replace(schema, columns=tuple(fields), target=target)
+    if target and labels:
+        target = notation.of_numbers(labels, target)
+    return structs.replace(schema, columns=fields, target=target)
+
+
+def _field_in_notation(notation: Notation, column: TableColumn, field: Field) -> Field:
+    if isinstance(field, Numbers):
+        return notation.of_numbers(column, field)
+    if not isinstance(field, Times):
+        return field
+    if "%y" not in field.form:
+        # The certified years had four digits. Take one of two to lie within fifty years of them.
+        certified_year = 1970 + round(field.centre / 365.25)
+        field = structs.replace(field, first_year=min(max(certified_year - 50, 1000), 9000))
+    return notation.of_times(column, field)
 
 
 def read_again(schema: Schema, data: Folder) -> tuple[Examples, Groups]:
@@ -121,17 +155,3 @@ def read_again(schema: Schema, data: Folder) -> tuple[Examples, Groups]:
     with contextlib.suppress(Doubt):
         schema = in_notation_of(schema, source, Reading(decimal=schema.decimal))
     return examples_of(schema, source)
-
-
-def _features(field: Field, values: NDArray[Any]) -> NDArray[Any]:
-    if isinstance(field, Categories):
-        return np.asarray(values[:, None] == np.arange(field.width))
-    scaled = _standardised(field, values)
-    return np.column_stack([scaled, np.isnan(values)]) if field.flag else scaled
-
-
-def _standardised(field: Scaled, values: NDArray[Any]) -> NDArray[np.float32]:
-    # What overflows is cut off like any other far value.
-    with np.errstate(over="ignore"):
-        scaled = (values.astype(np.float64) - field.centre) / field.scale
-    return np.nan_to_num(np.clip(scaled, -_MAX_DEVIATIONS, _MAX_DEVIATIONS).astype(np.float32), copy=False)

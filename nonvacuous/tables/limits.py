@@ -11,12 +11,15 @@ MAX_CELLS = 300_000_000
 MAX_FEATURES = 2_000_000_000
 MAX_CLASSES = 1000
 MAX_LINE_LENGTH = 1 << 24
-# A small file may unpack to this many bytes. A larger one may unpack to as many as deflate can pack into it.
-_SMALL_BYTES = 128 << 20
-BEST_COMPRESSION = 1040
+
+BYTES_IN_A_CELL = 8
+MAX_DEFLATE_RATIO = 1040
+# Any file may unpack to this many bytes. A larger one may unpack to as many as deflate can pack into it.
+_ALWAYS_ALLOWED_BYTES = 128 << 20
 
 
 def check_size(path: Path | str, amount: int, limit: int, what: str) -> None:
+    """Refuse a file that has more than `limit` of something, which `what` names in the plural."""
     if amount > limit:
         raise InputError(
             f"{path} has {amount:,} {what}, but the limit is {limit:,}. "
@@ -32,7 +35,7 @@ def check_table(path: Path | str, rows: int, columns: int) -> None:
 
 def check_unpacked(path: Path, packed: int, unpacked: int) -> None:
     """Refuse a file of `packed` bytes that would take far more memory than its size suggests."""
-    limit = min(max(_SMALL_BYTES, BEST_COMPRESSION * packed), MAX_BYTES)
+    limit = min(max(_ALWAYS_ALLOWED_BYTES, MAX_DEFLATE_RATIO * packed), MAX_BYTES)
     if unpacked > limit:
         raise InputError(
             f"{path} has {packed:,} bytes that unpack to {unpacked:,} or more, but the limit is {limit:,}."

@@ -17,14 +17,14 @@ from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.runs.schema import Layout, Schema
 from nonvacuous.tables.checks import findings
+from nonvacuous.tables.drift import ranges_of
 from nonvacuous.tables.examples import features_of
 from nonvacuous.tables.labels import counted
 from nonvacuous.tables.options import Options
 from nonvacuous.tables.parsing import Parsed, parse
-from nonvacuous.tables.ranges import ranges_of
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.sources import Source, read_source
-from nonvacuous.tables.table import Table
+from nonvacuous.tables.sources import read_source
+from nonvacuous.tables.table import Source, Table
 
 
 class Prepared(NamedTuple):

@@ -1,4 +1,4 @@
-"""The typed frame that every file, and every frame of another library, is read into."""
+"""What a file or a frame is read into: a table of typed columns, or arrays."""
 
 import collections
 import functools
@@ -14,21 +14,32 @@ from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, abridged
 from nonvacuous.runs.schema import Layout
-from nonvacuous.tables import limits
 from nonvacuous.tables.cells import folded, is_missing, text_of
 
 Codes = NDArray[np.intp]
-"""For each row, its place in a list of distinct cells."""
+"""For each row, its index in a list of distinct cells."""
 
 Declared = Literal["category", "text", "bytes", "lists"]
+Storage = Literal["number", "time", "duration", "boolean", "text", "other"]
 
+# By NumPy's letter for a type. Python objects count as text, since each must be looked at alone.
+_STORAGE: dict[str, Storage] = {
+    "i": "number",
+    "u": "number",
+    "f": "number",
+    "M": "time",
+    "m": "duration",
+    "b": "boolean",
+    "U": "text",
+    "O": "text",
+}
 _SAMPLE_CELLS = 1000
 _SEARCHED_CELLS = 20_000
-_SHOWN_CHARACTERS = 40
+_QUOTED_CHARACTERS = 40
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
+class TableColumn:
     """One column of a table.
 
     Attributes:
@@ -48,43 +59,59 @@ class Column:
     declared: Declared | None = None
 
     @property
-    def kind(self) -> str:
-        """NumPy's letter for its type."""
-        return str(self.cells.dtype.kind)
+    def storage(self) -> Storage:
+        """The type that the cells have in memory. Text may still turn out to mean numbers or dates."""
+        return _STORAGE.get(self.cells.dtype.kind, "other")
 
-    def taken(self, rows: NDArray[Any] | slice) -> "Column":
+    @property
+    def is_unread(self) -> bool:
+        """Whether it holds bytes or lists, which cannot be a feature."""
+        return self.declared in ("bytes", "lists")
+
+    @functools.cached_property
+    def sample(self) -> list[Any]:
+        """Up to about a thousand cells that are not missing, from all over the column."""
+        filled = _thinned(self.cells, _SEARCHED_CELLS).dropna()
+        if self.storage == "text":
+            filled = filled[filled != ""]
+        cells = _thinned(filled, _SAMPLE_CELLS).tolist()
+        return [cell for cell in cells if not (isinstance(cell, str) and is_missing(cell))]
+
+    def taken(self, rows: NDArray[Any] | slice) -> "TableColumn":
         return replace(self, cells=self.cells.iloc[rows], lines=self.lines[rows])
 
     def distinct(self) -> tuple[list[Any], Codes]:
         """The different cells in the order that they first occur, with None for an empty one."""
         codes, cells = pd.factorize(self.cells, use_na_sentinel=False)
-        empty = pd.isna(cells)
-        return [None if gap else cell for cell, gap in zip(cells.tolist(), empty, strict=True)], codes
+        pairs = zip(cells.tolist(), pd.isna(cells), strict=True)
+        return [None if is_empty else cell for cell, is_empty in pairs], codes
 
     def texts(self) -> tuple[list[str], Codes]:
         """The different cells as names, such as those of classes."""
-        if self.kind != "U" and isinstance(self.cells.dtype, pd.ArrowDtype):
-            # Arrow names its own types. Python would widen a float32, and give it further digits.
+        dtype = self.cells.dtype
+        if isinstance(dtype, pd.ArrowDtype) and dtype.kind != "U":
+            # Let Arrow write its own types. Python would widen a float32, and give it further digits.
             texts = pd.arrays.ArrowExtensionArray(pa.array(self.cells).cast(pa.string()))
             return replace(self, cells=pd.Series(texts)).texts()
         cells, codes = self.distinct()
-        return list(map(text_of, cells)), codes
+        return [text_of(cell) for cell in cells], codes
 
-    @functools.cached_property
-    def sample(self) -> list[Any]:
-        """Up to about a thousand cells that are not missing, from all over the column."""
-        filled = self.cells.iloc[:: max(1, len(self.cells) // _SEARCHED_CELLS)].dropna()
-        filled = filled[filled != ""] if self.kind in "OU" else filled
-        spread = filled.iloc[:: max(1, len(filled) // _SAMPLE_CELLS)]
-        return [cell for cell in spread.tolist() if not (isinstance(cell, str) and is_missing(cell))]
-
-    def place(self, row: int) -> str:
-        """Name a cell, and quote it."""
+    def text_at(self, row: int) -> str:
+        """One cell as text, which is empty if the cell is."""
         cell = self.cells.iloc[row]
-        text = "" if pd.isna(cell) else text_of(cell)
-        shown = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
+        return "" if pd.isna(cell) else text_of(cell)
+
+    def cite(self, row: int) -> str:
+        """Name a cell's file, row and column, and quote it, to begin a message."""
+        text = self.text_at(row)
+        if len(text) > _QUOTED_CHARACTERS:
+            text = f"{text[:_QUOTED_CHARACTERS]}…"
         column = f", column {self.name!r}" if self.name else ""
-        return f"{self.path}, row {self.lines[row]}{column}: {shown!r}"
+        return f"{self.path}, row {self.lines[row]}{column}: {text!r}"
+
+    def cite_first(self, is_chosen: NDArray[np.bool_]) -> str:
+        """Cite the first of some rows."""
+        return self.cite(int(is_chosen.argmax()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,13 +119,15 @@ class Table:
     """Named columns of equal length.
 
     Attributes:
+        path: The file.
+        columns: In the file's order.
         layout: How it lay in its file, with what was recognised there.
         delimiter: What separated the cells, if it was delimited text.
         notices: What was skipped or recognised, for the user to see. They quote no cell.
     """
 
     path: Path
-    columns: tuple[Column, ...]
+    columns: tuple[TableColumn, ...]
     layout: Layout
     delimiter: str | None = None
     notices: tuple[str, ...] = ()
@@ -119,28 +148,66 @@ class Table:
         return self.columns[0].lines
 
     @functools.cached_property
-    def _by_name(self) -> dict[str, Column]:
+    def _by_name(self) -> dict[str, TableColumn]:
         first = self.columns[0]
-        return {uncommented(first.name): first} | {folded(column.name): column for column in self.columns}
+        by_name = {folded(column.name): column for column in self.columns}
+        by_name.setdefault(uncommented(first.name), first)
+        return by_name
 
-    def find(self, name: str) -> Column | None:
+    def find(self, name: str) -> TableColumn | None:
         """The column of that name, whatever its spaces and letter case."""
         return self._by_name.get(folded(name)) or self._by_name.get(uncommented(name))
 
-    def select(self, names: Sequence[str]) -> list[Column]:
+    def select(self, names: Sequence[str]) -> list[TableColumn]:
         """Find columns that must be there."""
-        if absent := [repr(name) for name in names if self.find(name) is None]:
-            present = abridged(list(map(repr, self.names)), 20)
+        found = [self.find(name) for name in names]
+        absent = [repr(name) for name, column in zip(names, found, strict=True) if column is None]
+        if absent:
+            present = abridged([repr(name) for name in self.names], 20)
             raise InputError(f"{self.path} has no column {abridged(absent, 5)}. It has {present}.")
-        return list(filter(None, map(self.find, names)))
+        return [column for column in found if column is not None]
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str) -> TableColumn:
+        """Find one column that must be there."""
         return self.select([name])[0]
 
     def taken(self, rows: NDArray[Any] | slice) -> "Table":
+        # The columns share one array of lines, to save memory.
         lines = self.lines[rows]
-        columns = (replace(each, cells=each.cells.iloc[rows], lines=lines) for each in self.columns)
+        columns = (replace(column, cells=column.cells.iloc[rows], lines=lines) for column in self.columns)
         return replace(self, columns=tuple(columns))
+
+
+@dataclass(frozen=True, eq=False)
+class ArraySource:
+    """Features that are numbers already, and have no names.
+
+    Attributes:
+        path: Where they came from.
+        x: The features, which are all finite.
+        labels: One for each row, if there are labels.
+        label: The name of the labels' array in an archive.
+        notices: What was chosen, for the user to see.
+    """
+
+    path: Path
+    x: NDArray[Any]
+    labels: NDArray[Any] | None
+    label: str | None
+    notices: tuple[str, ...]
+
+    @property
+    def lines(self) -> NDArray[np.int64]:
+        """The rows' numbers."""
+        return np.arange(len(self.x))
+
+    def taken(self, rows: NDArray[Any]) -> "ArraySource":
+        labels = None if self.labels is None else self.labels[rows]
+        return replace(self, x=self.x[rows], labels=labels)
+
+
+Source = Table | ArraySource
+"""What has been read from a user's file or frame."""
 
 
 def uncommented(name: str) -> str:
@@ -148,39 +215,6 @@ def uncommented(name: str) -> str:
     return folded(name).removeprefix("# ")
 
 
-def table_of_frame(frame: pd.DataFrame, name: str) -> Table:
-    """Take a pandas DataFrame as a table. Its rows are counted from 0, and its index is no column."""
-    limits.check_table(name, *frame.shape)
-    lines = np.arange(len(frame))
-    columns = []
-    for title, cells in frame.items():
-        cells = _plainly_stored(cells)
-        declared = _declared(cells)
-        readable = pd.Series(np.nan, cells.index) if declared in ("bytes", "lists") else cells
-        columns.append(Column(Path(name), str(title).strip(), readable, lines, declared))
-    return Table(Path(name), tuple(columns), Layout(header=True))
-
-
-def _plainly_stored(cells: pd.Series) -> pd.Series:
-    """The same values, in a kind of storage that every operation of pandas and Arrow takes."""
-    dtype = cells.dtype
-    if isinstance(dtype, pd.SparseDtype):
-        return cells.sparse.to_dense()
-    if isinstance(dtype, np.dtype) and not dtype.isnative:
-        return cells.astype(dtype.newbyteorder())
-    if isinstance(dtype, pd.ArrowDtype) and (
-        pa.types.is_dictionary(dtype.pyarrow_dtype) or dtype.pyarrow_dtype == pa.string_view()
-    ):
-        return pa.array(cells.array).to_pandas()
-    return cells
-
-
-def _declared(cells: pd.Series) -> Declared | None:
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        return "category"
-    if cells.dtype.kind not in "OU":
-        return None
-    if not all(map(pd.api.types.is_scalar, cells.tolist())):
-        return "lists"
-    found: dict[str, Declared] = {"string": "text", "bytes": "bytes"}
-    return found.get(pd.api.types.infer_dtype(cells))
+def _thinned(cells: pd.Series, count: int) -> pd.Series:
+    """At least `count` evenly spaced cells, and fewer than twice as many; or all, if there are too few."""
+    return cells.iloc[:: max(1, len(cells) // count)]

@@ -19,7 +19,7 @@ from nonvacuous.tables.certifying import trained_run
 from nonvacuous.tables.options import Options
 from nonvacuous.tables.preparation import prepare
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.table import table_of_frame
+from nonvacuous.tables.sources import table_of_frame
 from tests.support import ROOT, forge, true_bound
 
 RNG = np.random.default_rng(0)

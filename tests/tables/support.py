@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nonvacuous.runs.schema import Layout, Schema
-from nonvacuous.tables.description import describe_reading
 from nonvacuous.tables.doubts import check_rows
 from nonvacuous.tables.examples import examples_of, labelled
 from nonvacuous.tables.inference import learn_schema
 from nonvacuous.tables.labels import dropped_labels, groups_of, label_name, required_labels
+from nonvacuous.tables.parsing import describe_left_out, describe_reading
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import read_source
 from nonvacuous.tables.table import Table
@@ -36,7 +36,8 @@ def read(source, rows=None, **options):
         source, np.arange(rows or len(source.lines)), groups_of(source, reading.group), reading
     )
     examples, _ = examples_of(schema, source)
-    return Read(*examples, schema, " ".join(describe_reading(source, schema)))
+    sentences = [*describe_reading(source, schema), *describe_left_out(schema.left_out)]
+    return Read(*examples, schema, " ".join(sentences))
 
 
 def standardised(values):

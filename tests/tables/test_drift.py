@@ -10,7 +10,7 @@ from nonvacuous.tables.labels import groups_of
 from nonvacuous.tables.options import Options
 from nonvacuous.tables.preparation import prepare
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.table import table_of_frame
+from nonvacuous.tables.sources import table_of_frame
 
 RNG = np.random.default_rng(0)
 WHO = np.arange(100).repeat(6)

@@ -5,6 +5,7 @@ import datetime
 import decimal
 import gzip
 import lzma
+import struct
 import sys
 import zipfile
 
@@ -21,8 +22,7 @@ from nonvacuous.tables import limits
 from nonvacuous.tables.options import Options
 from nonvacuous.tables.preparation import prepare
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.sources import read_source
-from nonvacuous.tables.table import table_of_frame
+from nonvacuous.tables.sources import read_source, table_of_frame
 from tests.tables.support import read, standardised
 
 RNG = np.random.default_rng(0)
@@ -125,7 +125,7 @@ def test_a_sheet_is_named(tmp_path, clean):
     book.create_sheet("few", 0).append(["a", "b"])
     book["few"].append([1, 2])
     book.save(path := tmp_path / "t.xlsx")
-    assert "--sheet names another" in read_source(path).notices[0]
+    assert "Name another with --sheet" in read_source(path).notices[0]
     assert examples_of(read_source(path, Layout(sheet="all"))) == clean
     with pytest.raises(nv.InputError, match="no sheet 'none'"):
         read_source(path, Layout(sheet="none"))
@@ -234,15 +234,90 @@ def test_a_long_text_that_recurs_in_parquet_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits the reader's memory.")
-def test_a_stray_far_cell_is_passed_over_or_refused_within_the_limit(tmp_path, clean):
-    book = workbook(FRAME)
-    book.active["Z50000"] = " "
+@pytest.mark.parametrize(
+    ("address", "stray"), [("Z50000", " "), ("AZ7", "note"), ("XFD1048576", " "), ("XFD1048576", "note")]
+)
+def test_a_stray_far_cell_does_no_harm(tmp_path, address, stray):
+    frame = FRAME.assign(town=FRAME.town[:15].repeat(4).to_numpy())
+    book = workbook(frame.assign(size=frame["size"].astype(object).fillna("#DIV/0!")))
+    book.active.merge_cells("E4:E7")
+    book.active[address] = stray
     book.save(tmp_path / "t.xlsx")
-    assert examples_of(read_source(tmp_path / "t.xlsx")) == clean
-    book.active["XFD1048576"] = " "
-    book.save(tmp_path / "t.xlsx")
-    with pytest.raises(nv.InputError, match=r"the limit of .* stray cell"):
-        read_source(tmp_path / "t.xlsx")
+    table = read_source(tmp_path / "t.xlsx")
+    assert examples_of(table) == examples_of(table_of_frame(frame, "X"))
+    assert (f"Cell {address} lies far outside" in " ".join(table.notices)) == (stray == "note")
+
+
+def write_ods(path, sheets):
+    """Write sheets whose rows are given as XML, since no library at hand writes this format."""
+    prefix = "urn:oasis:names:tc:opendocument:xmlns"
+    spaces = " ".join(f'xmlns:{name}="{prefix}:{name}:1.0"' for name in ("office", "table", "text"))
+    tables = "".join(
+        f'<table:table table:name="{name}">{rows}</table:table>' for name, rows in sheets.items()
+    )
+    body = f"<office:body><office:spreadsheet>{tables}</office:spreadsheet></office:body>"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr("content.xml", f"<office:document-content {spaces}>{body}</office:document-content>")
+
+
+def test_a_merged_range_fills_its_cells_in_ods(tmp_path):
+    def cell(text, rows=1, columns=1):
+        spans = f'table:number-rows-spanned="{rows}" table:number-columns-spanned="{columns}"'
+        return (
+            f'<table:table-cell office:value-type="string" {spans}><text:p>{text}</text:p></table:table-cell>'
+        )
+
+    def row(*cells):
+        margin = '<table:table-cell table:number-columns-repeated="2"/>'
+        return f"<table:table-row>{margin}{''.join(cells)}</table:table-row>"
+
+    covered = "<table:covered-table-cell/>"
+    blank = "<table:table-cell/>"
+    rows = [
+        '<table:table-row table:number-rows-repeated="3"><table:table-cell/></table:table-row>',
+        row(cell("site"), cell("ward"), cell("label")),
+        row(cell("north", rows=2), cell("a"), cell("yes")),
+        row(covered, cell("b"), cell("no")),
+        row(blank, cell("a"), cell("yes")),
+        row(cell("south", columns=2), covered, cell("no")),
+    ]
+    write_ods(tmp_path / "t.ods", {"other": row(cell("x", rows=9)), "visits": "".join(rows)})
+    table = read_source(tmp_path / "t.ods", Layout(sheet="visits"))
+    assert table.column("site").cells.tolist() == ["north", "north", "", "south"]
+    assert table.column("ward").cells.tolist() == ["a", "b", "a", "south"]
+
+
+def write_xlsb(path, rows):
+    """Write one sheet of texts. A record is its type and length, in groups of seven bits, and its bytes."""
+
+    def record(number, body=b""):
+        head = [number] if number < 128 else [number % 128 + 128, number // 128]
+        return bytes([*head, len(body)]) + body
+
+    def text(characters):
+        return struct.pack("<I", len(characters)) + characters.encode("utf-16-le")
+
+    sheet = record(129) + record(148, struct.pack("<4I", 0, len(rows) - 1, 0, len(rows[0]) - 1)) + record(145)
+    for number, cells in enumerate(rows):
+        sheet += record(0, struct.pack("<I", number) + bytes(13))
+        sheet += b"".join(
+            record(6, struct.pack("<2I", n, 0) + text(cell)) for n, cell in enumerate(cells) if cell
+        )
+    book = record(156, struct.pack("<2I", 0, 1) + text("rId1") + text("visits")) + record(144) + record(132)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("xl/workbook.bin", book)
+        archive.writestr("xl/worksheets/sheet1.bin", sheet + record(146) + record(130))
+        link = '<Relationship Id="rId1" Type="worksheet" Target="worksheets/sheet1.bin"/>'
+        archive.writestr("xl/_rels/workbook.bin.rels", f"<Relationships>{link}</Relationships>")
+
+
+@pytest.mark.parametrize("site", ["south", ""])
+def test_a_blank_cell_in_xlsb_is_said_to_be_perhaps_merged(tmp_path, site):
+    write_xlsb(tmp_path / "t.xlsb", [["label", "site"], ["yes", "north"], ["no", site]])
+    notices = " ".join(read_source(tmp_path / "t.xlsb").notices)
+    assert ("such as B3, count as missing. Merged ranges cannot be read" in notices) == (site == "")
 
 
 def test_wide_margins_do_not_make_a_title_of_the_header(tmp_path):

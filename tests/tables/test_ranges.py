@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nonvacuous.runs.schema import Numbers, Schema, Times
-from nonvacuous.tables.ranges import ranges_of
+from nonvacuous.tables.drift import ranges_of
 
 SCHEMA = Schema("y", ("a", "b"), "value", (Numbers("x"),))
 DRAWS = {

@@ -8,12 +8,12 @@ import pytest
 
 import nonvacuous as nv
 from nonvacuous.runs.schema import Layout, Schema
-from nonvacuous.tables.arrays import ArraySource
 from nonvacuous.tables.examples import column_values
 from nonvacuous.tables.options import Options
 from nonvacuous.tables.preparation import prepare, prepare_file
 from nonvacuous.tables.reading import Reading
-from nonvacuous.tables.table import table_of_frame
+from nonvacuous.tables.sources import table_of_frame
+from nonvacuous.tables.table import ArraySource
 from tests.tables.support import read
 
 RNG = np.random.default_rng(0)
@@ -139,6 +139,8 @@ def test_the_names_of_one_hot_columns_that_few_rows_have_are_shown_but_not_store
     people = pd.get_dummies(pd.Series([f"Doe{n}" for n in ROWS // 2]), dtype=dtype)
     table = prepare(table_of_frame(pd.concat([FRAME, people], axis=1), "X"), Reading(), Options())
     assert "Doe" not in json.dumps([table.schema.describe(), table.notes])
+    assert f"differ in it: {table.schema.withheld_names} columns." in table.notes["reading"][-1]
+    assert table.schema.withheld_names == len(people.columns)
     assert all(repr(name) in table.said[-1] for name in people)
 
 

@@ -48,7 +48,7 @@ def assert_holds_the_images(path, **options):
     ids=["numbers", "a column of floats", "one-hot", "text"],
 )
 def test_archives(tmp_path, monkeypatch, names, labels):
-    monkeypatch.setattr("nonvacuous.tables.disclosure.MIN_UNITS", 1)
+    monkeypatch.setattr("nonvacuous.tables.disclosure.MIN_SUBJECTS", 1)
     np.savez_compressed(tmp_path / "a.npz", **dict(zip(names, (IMAGES, labels), strict=True)))
     assert_holds_the_images(tmp_path / "a.npz")
 

@@ -41,7 +41,7 @@ def changed(row, column, text):
 @pytest.fixture(autouse=True)
 def few_rows_suffice(monkeypatch):
     """These tables are small enough to read. What a run may disclose is tested elsewhere."""
-    monkeypatch.setattr(disclosure, "MIN_UNITS", 1)
+    monkeypatch.setattr(disclosure, "MIN_SUBJECTS", 1)
     monkeypatch.setattr(disclosure, "is_numbering", lambda *_: False)
 
 
