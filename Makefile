@@ -19,7 +19,7 @@ table: $(VENV)/.installed-plot
 
 # It installs nothing, so that it runs offline, on the Python whose JAX sees the device.
 accelerator:
-	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) experiments/accelerator.py --out runs/accelerator
+	$(PYTHON) -m experiments.accelerator.run --out runs/accelerator
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not slow'

@@ -10,8 +10,8 @@ import nonvacuous as nv
 from nonvacuous.cli.app import main
 from tests.support import SETTINGS, SMALL, blobs
 
-# A script, which doctest collection must not import.
-collect_ignore = ["on_many_devices.py"]
+# Scripts, which doctest collection must not import.
+collect_ignore = ["on_many_devices.py", "fixtures"]
 
 # Small problems spend nearly all their time compiling. The variable carries the setting to child processes.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"

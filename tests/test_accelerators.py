@@ -20,7 +20,7 @@ from nonvacuous.proof.trials import chunk_scores, scorer
 from nonvacuous.recipes.paper import RECIPES
 from nonvacuous.training.loop import Carry, run_steps
 from nonvacuous.training.objective import Info
-from tests.support import ROOT, SMALL, scrambled
+from tests.support import SMALL, scrambled
 
 pytestmark = pytest.mark.versions
 
@@ -125,8 +125,7 @@ def test_a_layers_own_precision_does_not_pass_for_dependence_on_the_batch(data, 
 
 
 def test_the_devices_own_checks_pass_and_would_catch_tf32(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "experiments")
-    script = importlib.import_module("accelerator")
+    script = importlib.import_module("experiments.accelerator.checks")
     assert all(each.passed for each in (*script.kl_inverse_checks(), *script.precision_checks()))
     exact = script.Hasty.apply
 

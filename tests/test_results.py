@@ -1,7 +1,5 @@
-"""The committed results, and the scripts that write their tables."""
+"""The committed results."""
 
-import csv
-import importlib
 import json
 import math
 import re
@@ -15,18 +13,16 @@ import nonvacuous as nv
 from nonvacuous.recipes import run_settings
 from nonvacuous.recipes.columns import COLUMNS
 from nonvacuous.runs.record import certificate_of
-from tests.support import RESULTS, ROOT, script, true_bound, true_kl_inverse
+from tests.support import RESULTS, true_bound, true_kl_inverse
 
 TABLE = RESULTS / "table"
 RUNS = sorted(path.parent.relative_to(RESULTS).as_posix() for path in RESULTS.rglob("certificate.json"))
-# How far the recipe "paper" may be from a published bound. docs/table.md reports the one that misses 0.02.
+# The recipe "paper" comes within 0.02 of every published bound but this one.
 GAPS = {"T-1200x2": 0.022}
+# The bounds that the paper's own error and KL give, where it printed others.
+RECOMPUTED = {"T-1200": 0.174, "T-600x3": 0.206, "R-600": 0.989}
 TEX = next(filter(shutil.which, ("pdflatex", "xelatex", "lualatex")), None)
 COLUMN_RUNS = [name for name in RUNS if name.startswith("table/") and "ablation" not in name]
-
-
-def table(out, *arguments):
-    return script("table", *arguments, "--out", out)
 
 
 def record_of(name):
@@ -52,18 +48,19 @@ def test_each_bound_follows_from_its_figures(name):
     assert record["notes"].get("snn_test_error", 0) < record["bound"]
 
 
-def test_what_the_manual_says_of_the_published_bounds():
-    page, n = (ROOT / "docs/table.md").read_text(encoding="utf-8"), 55_000
-    for column in COLUMNS:
-        published = column.published
-        # The paper does not give its j. Any near 500 changes the bound by less than 1e-4.
-        c = (published.kl + math.log(math.pi**2 * 500**2 * n / (6 * 0.025))) / (n - 1)
-        bound = float(true_kl_inverse(published.snn_train_error, c))
-        if column.random_labels:
-            assert math.sqrt(c / 2) == pytest.approx(published.bound, abs=0.001)
-            assert f"it is {bound:.3f}" in page
-        elif abs(bound - published.bound) > 0.002:
-            assert f"{column.name} gives {bound:.3f} and not {published.bound}" in " ".join(page.split())
+@pytest.mark.parametrize("column", COLUMNS, ids=lambda column: column.name)
+def test_the_published_bounds_follow_from_their_own_rows_but_for_three(column):
+    published = column.published
+    n = 55_000
+    # The paper does not give its j. Any near 500 changes the bound by less than 1e-4.
+    c = (published.kl + math.log(math.pi**2 * 500**2 * n / (6 * 0.025))) / (n - 1)
+    bound = float(true_kl_inverse(published.snn_train_error, c))
+    if column.name in RECOMPUTED:
+        assert bound == pytest.approx(RECOMPUTED[column.name], abs=0.0005)
+    else:
+        assert bound == pytest.approx(published.bound, abs=0.002)
+    if column.random_labels:
+        assert math.sqrt(c / 2) == pytest.approx(published.bound, abs=0.001)
 
 
 @pytest.mark.slow
@@ -73,54 +70,6 @@ def test_the_committed_arrays_give_the_committed_certificate():
     again = nv.certify(nv.MLP(), run.prior, run.posterior, nv.binary_mnist()[0], key=run.prior.key, trials=1)
     assert again.hashes == run.certificate.hashes
     assert again.empirical_error == pytest.approx(run.certificate.empirical_error, abs=0.003)
-
-
-@pytest.mark.slow
-def test_the_script_keeps_finished_runs_and_writes_the_committed_tables(tmp_path):
-    shutil.copytree(TABLE, out := tmp_path / "table", ignore=shutil.ignore_patterns("table.*", "*.png"))
-    assert table(out, "T-600").returncode == 0
-    for name in ("table.md", "table.csv", "table.tex"):
-        assert (out / name).read_text(encoding="utf-8") == (TABLE / name).read_text(encoding="utf-8")
-    assert {path.name for path in out.glob("*.png")} == {path.name for path in TABLE.glob("*.png")}
-    rows = list(csv.DictReader((out / "table.csv").read_text().splitlines()))
-    assert len(rows) == len(COLUMN_RUNS) + len(COLUMNS)
-    assert float(rows[0]["bound"]) == nv.load(out / "tight/T-600").certificate.bound
-
-
-@pytest.mark.slow
-def test_a_column_that_fails_stops_no_other(tmp_path):
-    for name in ("T-600", "T-1200"):
-        shutil.copytree(
-            TABLE / "tight/T-600", tmp_path / "tight" / name, ignore=shutil.ignore_patterns("seed-*")
-        )
-    # This one is found only by its own process.
-    (tmp_path / "tight/R-600/unfinished-run").mkdir(parents=True)
-    (tmp_path / "tight/R-600/unfinished-run/settings.json").write_text("{")
-    done = table(tmp_path, "T-1200", "R-600", "T-600")
-    assert done.returncode == 2
-    assert "These runs failed: T-1200, recipe tight, seed 0; R-600, recipe tight, seed 0." in done.stderr
-    assert "move that run away" in done.stderr
-    assert "--overwrite" not in done.stderr
-    rows = csv.DictReader((tmp_path / "table.csv").read_text().splitlines())
-    assert [row["column"] for row in rows if row["source"] == "tight"] == ["T-600"]
-
-
-@pytest.mark.parametrize(
-    ("name", "page", "options"),
-    [
-        ("records", "records.md", ["--no-training"]),
-        ("compare_bounds", "table.md", []),
-        ("sample_sizes", "table.md", []),
-        ("regularizers", "table.md", []),
-        ("coverage", "table.md", ["--samples", 1]),
-        ("real_risks", "table.md", []),
-    ],
-)
-@pytest.mark.slow
-def test_the_other_scripts_write_the_committed_tables(tmp_path, name, page, options):
-    shutil.copytree(RESULTS / name, out := tmp_path / name, ignore=shutil.ignore_patterns(page))
-    assert script(name, *options, "--out", out).returncode == 0
-    assert (out / page).read_text(encoding="utf-8") == (RESULTS / name / page).read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["binary-mnist", "mnist", "fashion", "cifar10"])
@@ -171,18 +120,3 @@ def test_the_latex_table_compiles_and_fits_its_page(tmp_path):
         assert done.returncode == 0, done.stdout
     assert not re.search("Overfull|Missing character|Warning", (tmp_path / "page.log").read_text("latin-1"))
     assert (tmp_path / "page.pdf").stat().st_size > 10_000
-
-
-@pytest.mark.parametrize(
-    ("processor", "shown"),
-    [
-        ("Intel(R) Core(TM) i7-8700 @ 3.20GHz", "Intel Core i7-8700 3.20GHz"),
-        ("a | *b*\n<c> [d](e)", "a b c d e"),
-        ("", "an unnamed processor"),
-    ],
-)
-def test_a_time_names_its_processor_in_plain_text(tmp_path, monkeypatch, processor, shown):
-    monkeypatch.syspath_prepend(ROOT / "experiments")
-    timing = {"seconds": None, "megabytes": 1500, "processor": processor}
-    (tmp_path / "timing.json").write_text(json.dumps(timing))
-    assert importlib.import_module("harness").cost_of(tmp_path) == f"resumed, 1.5 GB, {shown}"

@@ -83,7 +83,7 @@ def test_a_charge_that_is_not_the_familys_fails(chosen, data, tmp_path, edit):
 
 
 def test_the_charge_for_mnist_covers_both_its_families():
-    spaces = runpy.run_path(ROOT / "experiments/spaces.py")
+    spaces = runpy.run_path(ROOT / "experiments/records/spaces.py")
     banks, cnns = spaces["GREY_BANKS"], spaces["SMALL_CNNS"]
     assert 2**9 * (banks.size + cnns.size) <= banks.candidates == cnns.candidates == 2**64
     assert 2**66 < spaces["COLOUR_BANKS"].candidates <= 2**67
