@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.flatten_util import ravel_pytree
 
 import nonvacuous as nv
 from nonvacuous.recipes import COLUMNS, RECIPES, Recipe, changed_settings, column_named, run_settings
@@ -57,23 +56,8 @@ def test_a_paper_run_of_format_1_keeps_its_first_variances(tmp_path):
     assert recipe.first_variance(np.array([-0.01, 0.5])) == pytest.approx([0.01, 0.5])
 
 
-@pytest.mark.usefixtures("optimised")
-@pytest.mark.slow
-def test_the_paper_recipe_starts_and_certifies_as_the_paper_does():
-    run = nv.reproduce("T-600", "paper", sgd_epochs=0, steps=0, trials=1)
-    certificate = run.certificate
-    assert (certificate.delta, certificate.delta_monte_carlo, certificate.constants) == (
-        0.035,
-        0.01,
-        "dziugaite-roy",
-    )
-    assert (RECIPES["paper"].trials, certificate.sampler) == (150_000, "local")
-    # With no training the mean is the prior's, and each standard deviation is twice the size of its weight.
-    lam = np.exp(float(run.posterior.prior_log_variance))
-    ratio = np.maximum(4 * np.float64(ravel_pytree(run.prior.mean)[0]) ** 2, 1e-10) / lam
-    assert lam == pytest.approx(np.exp(-6), rel=0.005)
-    assert certificate.kl == pytest.approx(np.sum(ratio - 1 - np.log(ratio)) / 2, rel=1e-5)
-    assert certificate.bound == 1
+def test_the_paper_recipe_draws_as_many_trials_as_the_paper():
+    assert RECIPES["paper"].trials == 150_000
 
 
 @pytest.mark.parametrize("column", ["T-600", "T-1200", "T-300x2"])

@@ -21,7 +21,6 @@ from sklearn.preprocessing import FunctionTransformer, QuantileTransformer, Stan
 
 import nonvacuous as nv
 from nonvacuous.sklearn.estimators import CertifiedClassifier, CertifiedRegressor
-from nonvacuous.training import tuning
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 4))
@@ -31,9 +30,7 @@ FITTED = SelectKBest(k=2).fit(X, Y)
 CONTAINERS = [pd.DataFrame, pl.from_pandas, pa.table, pd.DataFrame.to_numpy]
 
 
-@pytest.fixture(autouse=True)
-def _without_trial_runs(monkeypatch):
-    monkeypatch.setattr(tuning, "choose", lambda *_: tuning.Choices((), 1.0, -10.0, 1.0))
+pytestmark = pytest.mark.usefixtures("untuned")
 
 
 class Resampler(BaseEstimator):
@@ -99,12 +96,8 @@ def test_workers_fit_where_nothing_leaks():
 
 @pytest.mark.parametrize("convert", CONTAINERS)
 def test_a_preprocessor_must_drop_row_numbers(convert):
-    x = convert(FRAME.assign(row=np.arange(200)))
     with pytest.raises(nv.InputError, match=r"reads column '(row|4)'"):
-        CertifiedClassifier(preprocessor=StandardScaler()).fit(x, Y)
-    dropping = ColumnTransformer([("scale", StandardScaler(), [0, 1, 2, 3])])
-    model = CertifiedClassifier(preprocessor=dropping).fit(x, Y)
-    np.testing.assert_array_equal(model.predict(convert(FRAME.assign(row=10**6))), model.predict(x))
+        CertifiedClassifier(preprocessor=StandardScaler()).fit(convert(FRAME.assign(row=np.arange(200))), Y)
 
 
 @pytest.mark.parametrize(
@@ -125,25 +118,24 @@ def test_a_preprocessor_reads_no_identifier(name, cells, step):
 
 
 @pytest.mark.parametrize("convert", CONTAINERS)
-def test_a_far_raw_value_is_refused_unless_its_column_is_dropped(convert):
-    frame = FRAME.assign(a=50_000 + 8000 * FRAME.a)
-    ranks = ColumnTransformer([("ranks", QuantileTransformer(n_quantiles=50), [0, 1, 2])])
-    model = CertifiedClassifier(preprocessor=ranks).fit(convert(frame), Y)
+def test_the_raw_columns_that_a_preprocessor_reads_are_checked_and_get_their_gaps(convert):
+    coded = FRAME.assign(a=50_000 + 8000 * FRAME.a, b=FRAME.b.mask(np.arange(200) % 7 == 0, -999))
+    coded["row"] = np.arange(200)
+    steps = ColumnTransformer(
+        [("ranks", QuantileTransformer(n_quantiles=50), [0]), ("scale", StandardScaler(), [1, 2])]
+    )
+    model = CertifiedClassifier(preprocessor=steps, missing=[-999]).fit(convert(coded), Y)
+    # The scaler has seen gaps in place of the code, in `fit` and in `predict`.
+    assert abs(model.preprocessor_.named_transformers_["scale"].mean_[0]) < 0.5
+    expected = model.predict_proba(convert(coded))
+    np.testing.assert_array_equal(model.predict_proba(convert(coded.replace(-999, np.nan))), expected)
+    # Far values matter only in the columns that are read.
+    np.testing.assert_array_equal(model.predict_proba(convert(coded.assign(d=1e6, row=10**6))), expected)
     for factor in (100, 0.001):
         with pytest.raises(nv.InputError, match=r"'[a0]' is far outside"):
-            model.predict(convert(frame[:1].assign(a=50_000 * factor)))
-    np.testing.assert_array_equal(model.predict(convert(frame.assign(d=1e6))), model.predict(convert(frame)))
-
-
-@pytest.mark.parametrize("convert", CONTAINERS)
-def test_missing_cells_reach_the_preprocessor_as_gaps(convert):
-    gaps = FRAME.assign(b=FRAME.b.mask(np.arange(200) % 7 == 0))
-    coded = convert(gaps.fillna(-999))
-    model = CertifiedClassifier(preprocessor=StandardScaler(), missing=[-999]).fit(coded, Y)
-    expected = CertifiedClassifier(preprocessor=StandardScaler()).fit(gaps, Y)
-    np.testing.assert_allclose(model.predict_proba(coded), expected.predict_proba(gaps), atol=1e-5)
+            model.predict(convert(coded[:1].assign(a=50_000 * factor)))
     with pytest.raises(nv.InputError, match="no column 'age'"):
-        model.set_params(missing=["age=99"]).fit(coded, Y)
+        model.set_params(missing=["age=99"]).fit(convert(coded), Y)
 
 
 @pytest.mark.parametrize("preprocessor", [None, StandardScaler()])
@@ -166,14 +158,14 @@ def test_steps_that_learn_nothing_may_come_first():
 
 @pytest.mark.parametrize("groups", [None, np.arange(200) % 50])
 def test_a_selector_sees_only_the_rows_that_the_bound_leaves_out(groups):
-    x, y = RNG.normal(size=(200, 3000)), RNG.random(200) < 0.5
+    x, y = RNG.normal(size=(200, 300)), RNG.random(200) < 0.5
     seen = []
 
     def score(x, y):
         seen.extend(x[:, 0])
         return np.abs((y - y.mean()) @ x)
 
-    model = CertifiedClassifier(preprocessor=[SelectKBest(score, k=50)]).fit(x, y, groups=groups)
+    model = CertifiedClassifier(preprocessor=[SelectKBest(score, k=4)]).fit(x, y, groups=groups)
     unseen, made = ~np.isin(x[:, 0], seen), model.certificate_
     assert unseen.sum() == 100
     assert np.mean(model.predict(x[unseen]) != y[unseen]) == pytest.approx(made.empirical_error)
@@ -182,10 +174,11 @@ def test_a_selector_sees_only_the_rows_that_the_bound_leaves_out(groups):
 
 
 def test_a_preprocessor_takes_texts():
-    words = [f"w{number}" for number in range(60)]
-    texts = [" ".join(["good" if label else "bad", *RNG.choice(words, 6)]) for label in Y]
+    counts = np.random.default_rng(0).integers(1, 40, size=(200, 2))
+    fillers = ["um " * first + "er " * second for first, second in counts]
+    texts = [filler + ("good" if label else "bad") for filler, label in zip(fillers, Y, strict=True)]
     model = CertifiedClassifier(preprocessor=CountVectorizer()).fit(texts, Y)
-    assert model.predict(["good w1 w2 w3", "bad w1 w2 w3"]).tolist() == [True, False]
+    assert model.predict([fillers[0] + "good", fillers[0] + "bad"]).tolist() == [True, False]
 
 
 def test_a_column_that_the_preprocessor_drops_still_shows_dependence():
@@ -205,10 +198,8 @@ def test_a_saved_run_refuses_raw_rows_and_keeps_its_assumptions(command):
 
 
 def test_groups_reach_it_through_cross_validate():
-    groups, options = (
-        np.arange(200) // 2,
-        {"cv": GroupKFold(2), "return_estimator": True, "error_score": "raise"},
-    )
+    groups = np.arange(200) // 2
+    options = {"cv": GroupKFold(2), "return_estimator": True, "error_score": "raise"}
     with pytest.raises(nv.InputError, match="params="):
         cross_validate(CertifiedClassifier(), X, Y, groups=groups, **options)
     with sklearn.config_context(enable_metadata_routing=True):

@@ -1,5 +1,6 @@
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -11,8 +12,6 @@ import nonvacuous as nv
 from nonvacuous.proof.split import prior_rows
 from nonvacuous.sklearn.base import DriftWarning
 from nonvacuous.sklearn.estimators import CertifiedClassifier, CertifiedRegressor
-from nonvacuous.tables.options import Options
-from nonvacuous.training import tuning
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"size": RNG.normal(size=400), "town": RNG.choice(["a", "b", None], 400)})
@@ -22,7 +21,7 @@ X.loc[::9, "size"] = np.nan
 
 def test_the_certificate_is_about_predict(tmp_path):
     model = CertifiedClassifier(hidden=()).fit(X, Y)
-    rows = np.setdiff1d(np.arange(400), prior_rows(Options().key, 400, 0.5))
+    rows = np.setdiff1d(np.arange(400), prior_rows(jax.random.key(0), 400, 0.5))
     wrong, made = np.sum(model.predict(X)[rows] != Y[rows]), model.certificate_
     assert (made.n, made.errors) == (200, wrong)
     assert made.bound == pytest.approx(beta.ppf(0.965, wrong + 1, 200 - wrong), abs=2e-6)
@@ -42,22 +41,25 @@ def test_the_certificate_is_about_predict(tmp_path):
 
 
 @pytest.mark.parametrize("convert", [pd.DataFrame, pa.table])
+@pytest.mark.usefixtures("untuned")
 def test_a_frame_of_any_library_keeps_its_types_and_its_columns_order(convert):
-    frame = X.assign(ward=pd.Categorical(np.arange(400) % 3), row=np.arange(400))
+    frame = X.assign(town=pd.Categorical(np.arange(400) % 3), row=np.arange(400))
     model = CertifiedClassifier(hidden=()).fit(convert(frame), Y)
     assert model.certificate_.warnings == ("Left out, since it only numbers the rows: column 'row'.",)
-    assert model.run_.encoding.columns[2].values == ("0", "1", "2")
+    assert model.run_.encoding.columns[1].values == ("0", "1", "2")
     np.testing.assert_array_equal(model.predict(frame), model.predict(pa.table(frame)))
     with pytest.raises(ValueError, match="same order"):
-        model.predict(pa.table(frame[["ward", "town", "size", "row"]]))
+        model.predict(pa.table(frame[["town", "size", "row"]]))
 
 
+@pytest.mark.usefixtures("untuned")
 def test_columns_that_are_named_by_numbers_keep_their_order():
     frame = X.set_axis([0, 1], axis=1)
     with pytest.raises(nv.InputError, match=r"columns \[1, 0\]"):
         CertifiedClassifier(hidden=()).fit(frame, Y).predict(frame[[1, 0]])
 
 
+@pytest.mark.usefixtures("untuned")
 def test_a_doubt_gives_the_way_out_for_a_frame():
     coded = X.fillna({"size": -999})
     with pytest.raises(nv.InputError, match=r"column 'size'.*missing=\['-999'\]"):
@@ -69,7 +71,7 @@ def test_a_doubt_gives_the_way_out_for_a_frame():
 
 
 def test_a_balanced_error_is_refused_if_the_priors_rows_lack_a_class():
-    rare = np.setdiff1d(np.arange(400), prior_rows(Options().key, 400, 0.5))[:3]
+    rare = np.setdiff1d(np.arange(400), prior_rows(jax.random.key(0), 400, 0.5))[:3]
     with pytest.raises(nv.InputError, match="lack a class of the balanced error"):
         CertifiedClassifier("balanced-error").fit(X, np.where(np.isin(np.arange(400), rare), "rare", Y))
 
@@ -78,7 +80,7 @@ def test_a_balanced_error_is_refused_if_the_priors_rows_lack_a_class():
 def test_a_regressor_takes_groups_and_its_cap_from_the_priors_rows():
     y, groups = 100 + 10 * X["size"].fillna(0), np.arange(400) // 2
     model = CertifiedRegressor(hidden=(), method="single-draw").fit(X, y, groups=groups)
-    made, rows = model.certificate_, prior_rows(Options().key, 400, 0.5, groups)
+    made, rows = model.certificate_, prior_rows(jax.random.key(0), 400, 0.5, groups)
     assert (made.kind, made.unit, made.n) == ("single-draw", "group", 100)
     assert made.maximum == round(3 * np.std(y[rows].to_numpy()))
     assert np.abs(model.predict(X) - y).drop(rows).mean() == pytest.approx(made.empirical_error, abs=1e-3)
@@ -111,9 +113,8 @@ TOO_FEW_ROWS = {
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("estimator", [CertifiedClassifier, CertifiedRegressor])
-def test_scikit_learns_checks_pass_unless_they_have_too_few_rows(estimator, monkeypatch):
-    # The checks are about the interface. Trial runs for their many shapes would treble the time.
-    monkeypatch.setattr(tuning, "choose", lambda *_: tuning.Choices((), 1.0, -10.0, 1.0))
+@pytest.mark.usefixtures("untuned")
+def test_scikit_learns_checks_pass_unless_they_have_too_few_rows(estimator):
     results = check_estimator(estimator(), on_fail=None)
     assert sum(each["status"] == "passed" for each in results) > 40
     for failed in (each for each in results if each["status"] == "failed"):
