@@ -27,6 +27,8 @@ X = RNG.normal(size=(200, 4))
 Y = X[:, 0] > 0
 FRAME = pd.DataFrame(X, columns=list("abcd"))
 FITTED = SelectKBest(k=2).fit(X, Y)
+# A search fits each candidate before its refit is refused. On all the rows, that shares compiled code.
+ONE_SPLIT = [(np.arange(200), np.arange(200))]
 CONTAINERS = [pd.DataFrame, pl.from_pandas, pa.table, pd.DataFrame.to_numpy]
 
 
@@ -45,7 +47,7 @@ class Resampler(BaseEstimator):
         (make_pipeline(StandardScaler(), make_pipeline(CertifiedClassifier())), "'standardscaler'"),
         (make_pipeline(make_pipeline(StandardScaler()), CertifiedClassifier()), "'pipeline'"),
         (make_pipeline(StandardScaler(), OneVsRestClassifier(CertifiedClassifier())), "'standardscaler'"),
-        (GridSearchCV(CertifiedClassifier(), {"random_state": [0, 1]}, cv=2), "The search chose"),
+        (GridSearchCV(CertifiedClassifier(), {"random_state": [0]}, cv=ONE_SPLIT), "The search chose"),
         (StackingClassifier([("first", LogisticRegression())], CertifiedClassifier()), "stack"),
         (TransformedTargetRegressor(CertifiedRegressor(), transformer=StandardScaler()), "target was scaled"),
         (CertifiedClassifier(preprocessor=Resampler()), "must transform"),
@@ -75,7 +77,7 @@ def test_a_worker_is_refused_as_its_caller_would_be(backend):
             (make_pipeline(SelectKBest(k=2), voting), "'selectkbest' was fitted"),
             (make_pipeline(SelectKBest(k=2), each_class), "'selectkbest' was fitted"),
             (StackingClassifier(voters[:1], each_class), "stack"),
-            (GridSearchCV(each_class, {}, cv=2, scoring=lambda *_: 0.0), "The search chose"),
+            (GridSearchCV(each_class, {}, cv=ONE_SPLIT, scoring=lambda *_: 0.0), "The search chose"),
         ]:
             with pytest.raises(nv.InputError, match=message):
                 model.fit(X, Y)
