@@ -7,8 +7,8 @@ from . import recipes as recipes
 from . import risks as risks
 from . import training as training
 from . import variants as variants
+from .bounds.differentiable import kl_inverse as kl_inverse
 from .bounds.inequality import Inequality as Inequality
-from .bounds.inversion import kl_inverse as kl_inverse
 from .core.errors import DamagedRunError as DamagedRunError
 from .core.errors import DivergenceError as DivergenceError
 from .core.errors import InputError as InputError

@@ -1,5 +1,7 @@
 """Following a long call: what `progress=` is told, and a display of it for the terminal."""
 
+from __future__ import annotations
+
 import contextlib
 import signal
 import sys
@@ -18,7 +20,8 @@ class Update(NamedTuple):
 
     Attributes:
         stage: Its name, such as "Monte Carlo".
-        done: How many of its `total` steps or trials are done.
+        done: How many of its steps or trials are done.
+        total: How many it has in all.
         estimates: By name, such as "error" and "kl".
     """
 
@@ -36,6 +39,7 @@ def silent(update: Update) -> None:
 
 
 def check_progress(progress: object) -> None:
+    """Refuse an argument `progress=` that cannot be called."""
     if not callable(progress):
         raise InputError(
             f"progress must be a function that takes an update, such as print, not {progress!r}."
@@ -52,18 +56,24 @@ def display(title: str) -> Iterator[Progress]:
     Returns:
         A context manager, which gives the function to pass as `progress=`.
 
-    >>> with display("Certifying") as progress:
-    ...     certificate = nv.certify(model, prior, posterior, data, key=key, progress=progress)
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> with nv.progress.display("Training") as progress:
+    ...     posterior, _ = nv.fit(model, prior, (x, x[:, 0] > x[:, 1]), key=key, steps=300, progress=progress)
     """
-    pressed = []
+    was_interrupted = False
 
     # Python drops a Ctrl-C that lands in one of JAX's garbage-collection hooks. The next update repeats it.
     def interrupt(*_: object) -> None:
-        pressed.append(True)
+        nonlocal was_interrupted
+        was_interrupted = True
         raise KeyboardInterrupt
 
     def advance(update: Update) -> None:
-        if pressed:
+        if was_interrupted:
             raise KeyboardInterrupt
         show(update)
 
@@ -102,7 +112,7 @@ def _display(title: str) -> Iterator[Progress]:
         def advance(update: Update) -> None:
             if update.stage not in tasks:
                 tasks[update.stage] = shown.add_task(
-                    update.stage, True, update.total, update.done, estimates=""
+                    update.stage, total=update.total, completed=update.done, estimates=""
                 )
             shown.update(tasks[update.stage], completed=update.done, estimates=_estimates(update))
 
@@ -110,12 +120,14 @@ def _display(title: str) -> Iterator[Progress]:
 
 
 def _lines() -> Progress:
-    last: dict[str, float] = {}
+    """Log each stage when it ends, and now and then before."""
+    last_logged: dict[str, float] = {}
 
     def advance(update: Update) -> None:
-        waited = time.monotonic() - last.setdefault(update.stage, time.monotonic())
+        now = time.monotonic()
+        waited = now - last_logged.setdefault(update.stage, now)
         if update.done and (update.done == update.total or waited > _SECONDS_BETWEEN_LINES):
-            last[update.stage] = time.monotonic()
+            last_logged[update.stage] = now
             line = f"{update.stage} {100 * update.done // update.total:3}%  {_estimates(update)}"
             _log(line.rstrip())
 

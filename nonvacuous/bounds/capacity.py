@@ -1,5 +1,7 @@
 """The classical measure of a network's capacity, for comparison."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,16 +14,16 @@ def vc_dimension(widths: Sequence[int]) -> int:
     R = Σᵢ i·(units in layer i).
 
     Args:
-        widths: Those of its layers, from the input to one output.
+        widths: The number of units in each layer, from the input to the one output.
 
     Returns:
         The bound.
 
+    >>> from nonvacuous.bounds.capacity import vc_dimension
     >>> vc_dimension((784, 600, 1)) // 10**6
     15
     """
     sizes = [(inputs + 1) * units for inputs, units in itertools.pairwise(widths)]
     r = sum(depth * units for depth, units in enumerate(widths))
-    return math.ceil(
-        len(sizes) + sum(itertools.accumulate(sizes)) * math.log2(4 * math.e * r * math.log2(2 * math.e * r))
-    )
+    cumulative_sizes = sum(itertools.accumulate(sizes))
+    return math.ceil(len(sizes) + cumulative_sizes * math.log2(4 * math.e * r * math.log2(2 * math.e * r)))

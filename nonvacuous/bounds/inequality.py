@@ -1,9 +1,13 @@
-"""What an inequality must provide; PAC-Bayes-kl, the tightest; and the Monte Carlo bound that feeds it."""
+"""The two inequalities behind a default certificate, and then what any other inequality must provide.
 
-import functools
+`monte_carlo_bound` leads from the trials to the error on the examples, and `pac_bayes_kl` from that to the
+true error.
+"""
+
+from __future__ import annotations
+
 import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
 
@@ -11,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nonvacuous.bounds.inversion import binomial_limit, kl_inverse, kl_inverse_on_host
-from nonvacuous.bounds.probes import Probe, check_rules
+from nonvacuous.bounds.differentiable import unsaturated_kl_inverse
+from nonvacuous.bounds.inversion import kl_inverse_on_host
 from nonvacuous.bounds.rounding import UP, as_bound
-from nonvacuous.core.errors import InputError, check_choice, check_probability, first_line
+from nonvacuous.core.errors import InputError, check_choice, check_probability, first_line, is_plain_name
 
 Constants = Literal["maurer", "dziugaite-roy"]
 Nats = TypeVar("Nats", float, jax.Array)
@@ -23,8 +27,6 @@ Nats = TypeVar("Nats", float, jax.Array)
 DEFAULT_DELTA = 0.035
 # Maurer's theorem holds from this sample size on.
 MIN_EXAMPLES = 8
-# The names of inequalities and kinds are stored and printed, so they hold no control characters.
-NAME = r"^(?! )[\w .-]{1,60}(?<! )\Z"
 
 
 class Setting(NamedTuple):
@@ -60,10 +62,17 @@ def monte_carlo_bound(
     This is the Chernoff–Hoeffding bound, for T independent trials that need not be alike. Dziugaite and Roy
     use the two-sided form, with 2K.
     """
-    events = runs * (2 if constants == "dziugaite-roy" else 1)
-    return kl_inverse_on_host(
-        min(1, errors / trials * UP), (math.log(events) - math.log(delta)) / trials * UP
-    )
+    events = 2 * runs if constants == "dziugaite-roy" else runs
+    rate = errors / trials
+    complexity = (math.log(events) - math.log(delta)) / trials
+    return kl_inverse_on_host(min(1, rate * UP), complexity * UP)
+
+
+def pac_bayes_kl(error: float, nats: float, setting: Setting) -> float:
+    """L ≤ kl⁻¹(L̂, c) (Langford and Seeger 2001; Maurer 2004), rounded up."""
+    # A single draw's nats can be negative. The sum in c may then cancel, and `UP` would not cover that.
+    complexity = setting.complexity(nats + 1e-14 * max(0, -nats))
+    return as_bound(kl_inverse_on_host(min(1, error * UP), max(0, complexity) * UP))
 
 
 @dataclass(frozen=True)
@@ -81,9 +90,16 @@ class Inequality:
             adding C to `nats` must raise it at least as much as dividing `delta` by exp(C).
         cost: Nats to add to the selection cost, such as ln K if the formula takes the least of K bounds.
 
+    >>> import jax, numpy as np, nonvacuous as nv
     >>> def hoeffding(error, nats, n, delta):  # Hoeffding's lemma, at λ = √n
     ...     return error + (nats - jax.numpy.log(delta) + 1 / 8) / n**0.5
-    >>> mine = Inequality("mine", hoeffding)
+    >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    >>> data = (x, x[:, 0] > x[:, 1])
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300)
+    >>> mine = nv.Inequality("mine", hoeffding)
     >>> nv.certify(model, prior, posterior, data, key=key, inequality=mine).inequality
     'mine'
     """
@@ -93,56 +109,37 @@ class Inequality:
     cost: float = 0.0
 
     constants: ClassVar[tuple[Constants, ...]] = ("maurer",)
-    # Whether it is one of the library's theorems, which need no probing.
-    _proved: ClassVar[bool] = False
+    # The library's own theorems set this, and are not probed as a user's formula is.
+    is_theorem: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and re.match(NAME, self.name) and callable(self.formula)):
+        if not (is_plain_name(self.name) and callable(self.formula)):
             raise InputError(f"An inequality needs a short, plain name and a function, unlike {self.name!r}.")
         if not (isinstance(self.cost, int | float) and 0 <= self.cost < math.inf):
             raise InputError(f"An inequality's cost must be a number of at least 0, not {self.cost!r}.")
+
+    def bound(self, error: float, nats: float, setting: Setting) -> float:
+        """The certified form: in float64, and rounded up. `nats` includes `cost`."""
+        return _own_formula_in_float64(self, error, nats, setting)
 
     def estimate(self, error: Any, nats: Any, setting: Setting) -> Any:
         """The differentiable form, for training. `nats` includes `cost`."""
         return self.formula(error, nats, float(setting.n), setting.delta)
 
-    def bound(self, error: float, nats: float, setting: Setting) -> float:
-        """The certified form: in float64, and rounded up. `nats` includes `cost`."""
-        try:
-            with jax.enable_x64(True), jax.default_device(_cpu_if_any()):
-                value = np.asarray(self.estimate(jnp.float64(error * UP), jnp.float64(nats * UP), setting))
-            # The formula's rounding is unknown, so allow for far more than a short one has.
-            bound = float(value.item()) * (1 + 1024 * float(np.finfo(value.dtype).eps))
-        except Exception as fault:
-            raise InputError(f"The inequality {self.name!r} gives no number: {first_line(fault)}") from fault
-        if not error <= bound < math.inf:
-            raise InputError(
-                f"The inequality {self.name!r} gives {bound:g} at an error of {error:g}: no bound."
-            )
-        return as_bound(min(bound, 1) if value <= 1 else bound)
-
-    @property
-    def fixed_beta(self) -> float | None:
-        """Catoni's β, if this is his bound at one that was fixed beforehand."""
-        return None
-
-    def at_beta(self, beta: float | None) -> "Inequality":
-        """The same inequality with β fixed. Only Catoni's has one."""
-        if beta is not None:
-            raise InputError(f"The inequality {self.name!r} has no beta.")
-        return self
-
     def confidence_cost(self, setting: Setting) -> float | None:
         """The nats that it adds to KL and the selection cost, if it is of that form. `explain` shows them."""
         return None
 
-
-def _cpu_if_any() -> Any:
-    """A CPU device, as a TPU only emulates float64. Under `JAX_PLATFORMS=cuda` there is none."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
+    @property
+    def fixed_beta(self) -> float | None:
+        """Catoni's β, if this is his bound at a β that was fixed beforehand."""
         return None
+
+    def at_beta(self, beta: float | None) -> Inequality:
+        """The same inequality with β fixed. Only Catoni's has one."""
+        if beta is not None:
+            raise InputError(f"The inequality {self.name!r} has no beta.")
+        return self
 
 
 class OfComplexity(Inequality):
@@ -154,84 +151,42 @@ class OfComplexity(Inequality):
         return self.formula(error, setting.complexity(nats))
 
 
-class OnHost(Inequality):
-    """An inequality that is never trained on. Its formula works in float64, and rounds up by itself."""
+class _PacBayesKL(OfComplexity):
+    """The default. It certifies by `pac_bayes_kl`, and its formula serves training alone."""
 
-    _proved = True
-
-    def bound(self, error: float, nats: float, setting: Setting) -> float:
-        return as_bound(self.estimate(error, nats, setting))
-
-
-class PacBayesKL(OfComplexity):
-    """L ≤ kl⁻¹(L̂, c) (Langford and Seeger 2001; Maurer 2004)."""
-
-    _proved = True
+    is_theorem = True
 
     def bound(self, error: float, nats: float, setting: Setting) -> float:
-        # A log density ratio can be negative, and then the sum may cancel.
-        budget = setting.complexity(nats + 1e-14 * max(0, -nats))
-        return as_bound(kl_inverse_on_host(min(1, error * UP), max(0, budget) * UP))
+        return pac_bayes_kl(error, nats, setting)
 
     def confidence_cost(self, setting: Setting) -> float:
         return setting.complexity(0.0) * setting.n
 
 
-def unsaturated_kl_inverse(error: jax.Array, complexity: jax.Array) -> jax.Array:
-    """kl⁻¹(error, c), continued along its tangent once it is nine tenths of the way from the error to 1.
-
-    kl⁻¹ itself is flat near 1, so a network that starts with a vacuous bound would never move.
-    The tangent lies above it, so this is still a bound.
-    """
-    error = jnp.clip(error, 1e-6, 0.99)
-    knee = 1 - 0.1 * (1 - error)
-    at_knee = error * jnp.log(error / knee) + (1 - error) * math.log(10)
-    tangent = knee + (complexity - at_knee) * knee * (1 - knee) / (knee - error)
-    return jnp.where(complexity < at_knee, kl_inverse(error, complexity), tangent)
+KL: Inequality = _PacBayesKL("kl", unsaturated_kl_inverse)
 
 
-def _chernoff(error: float, nats: float, n: float, delta: float) -> float:
-    """kl⁻¹(L̂, (nats + ln(1/δ))/n), for one network of a countable class."""
-    return kl_inverse_on_host(min(1, error * UP), (nats - math.log(delta)) / n * UP)
+# Only a user's own inequality runs the rest.
 
 
-def _binomial(error: float, nats: float, n: float, delta: float) -> float:
-    """The Clopper–Pearson limit. The only nats are those of choosing among candidates, which divide δ."""
-    return binomial_limit(round(error * n), int(n), delta * math.exp(-nats))
-
-
-KL: Inequality = PacBayesKL("kl", unsaturated_kl_inverse)
-CHERNOFF, BINOMIAL = OnHost("kl", _chernoff), OnHost("binomial", _binomial)
-
-InequalityChoice = str | Inequality | Callable[[jax.Array, jax.Array], jax.Array]
-"""A built-in inequality's name, an `Inequality`, or a function (error, c) of PAC-Bayes-kl's complexity."""
-
-
-def chosen_inequality(choice: InequalityChoice, built_in: Mapping[str, Inequality]) -> Inequality:
-    """The inequality that an argument `inequality=` stands for. A user's own must pass the probes."""
-    inequality = as_inequality(choice, built_in)
-    if not inequality._proved:
-        check_rules(inequality.name, functools.partial(_probed, inequality))
-    return inequality
-
-
-def _probed(inequality: Inequality, at: Probe) -> float:
-    """The bound, or NaN where `certify` would refuse it. A valid formula need not be defined everywhere."""
+def _own_formula_in_float64(inequality: Inequality, error: float, nats: float, setting: Setting) -> float:
+    name = inequality.name
     try:
-        return float(inequality.bound(at.error, at.nats + inequality.cost, Setting(at.n, at.delta)))
-    except InputError:
-        return math.nan
+        with jax.enable_x64(True), jax.default_device(_cpu_if_any()):
+            value = np.asarray(inequality.estimate(jnp.float64(error * UP), jnp.float64(nats * UP), setting))
+        # The formula's rounding is unknown, so allow for far more than a short one has.
+        bound = float(value.item()) * (1 + 1024 * float(np.finfo(value.dtype).eps))
+    except Exception as fault:
+        raise InputError(f"The inequality {name!r} gives no number: {first_line(fault)}") from fault
+    if not error <= bound < math.inf:
+        raise InputError(f"The inequality {name!r} gives {bound:g} at an error of {error:g}: no bound.")
+    # That allowance must not lift a value of 1 above 1.
+    return as_bound(min(bound, 1) if value <= 1 else bound)
 
 
-def as_inequality(choice: InequalityChoice, built_in: Mapping[str, Inequality]) -> Inequality:
-    """`chosen_inequality` without the probes, for training."""
-    if callable(choice):
-        name = re.sub(r"[^\w .-]", "", getattr(choice, "__name__", type(choice).__name__))[:50]
-        return OfComplexity(f"own {name}".strip(), choice)
-    if not isinstance(choice, Inequality):
-        check_choice("inequality", choice, built_in)
-        return built_in[choice]
-    namesake = built_in.get(choice.name, built_in.get(choice.name.lower()))
-    if namesake is not None and namesake.at_beta(choice.fixed_beta) != choice:
-        raise InputError(f"A built-in inequality is named {choice.name!r}. Give yours another name.")
-    return choice
+def _cpu_if_any() -> Any:
+    """A CPU device, as a TPU only emulates float64. Under `JAX_PLATFORMS=cuda` there is none."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None

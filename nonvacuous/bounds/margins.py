@@ -3,6 +3,8 @@
 It is about f(x) = relu(… relu(x·W₁) …)·W_d, which has no biases, on inputs no longer than a known radius r.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +28,8 @@ def relu_network(kernels: Sequence[Matrix], x: Matrix) -> Matrix:
     """f(x) in float64, for kernels with a row for each input."""
     outputs = np.asarray(x, np.float64).reshape(len(x), -1)
     for depth, kernel in enumerate(kernels):
-        outputs = (np.maximum(outputs, 0) if depth else outputs) @ kernel
+        activations = np.maximum(outputs, 0) if depth else outputs
+        outputs = activations @ kernel
     return outputs
 
 
@@ -40,25 +43,32 @@ def margins(logits: Matrix, labels: Matrix) -> Matrix:
     Returns:
         The margins.
 
+    >>> import numpy as np
+    >>> from nonvacuous.bounds.margins import margins
     >>> margins(np.array([[3.0, 1.0], [3.0, 1.0]]), np.array([0, 1])).tolist()
     [2.0, -2.0]
     """
     if logits.shape[1] == 1:
-        return np.where(labels < 0, -np.inf, np.where(labels == 1, 1, -1) * logits[:, 0])
-    own = labels[:, None] == np.arange(logits.shape[1])
-    return np.asarray(np.where(own, logits, -np.inf).max(axis=1) - np.where(own, -np.inf, logits).max(axis=1))
+        signs = np.where(labels == 1, 1, -1)
+        return np.where(labels < 0, -np.inf, signs * logits[:, 0])
+    is_label = labels[:, None] == np.arange(logits.shape[1])
+    of_label = np.where(is_label, logits, -np.inf).max(axis=1)
+    of_best_other = np.where(is_label, -np.inf, logits).max(axis=1)
+    return np.asarray(of_label - of_best_other)
 
 
 def margin_errors(margins: Matrix, margin: float) -> int:
     """Count the margins that are at most γ, which gives n times the margin loss L̂_γ.
 
     Args:
-        margins: From `margins`.
-        margin: γ.
+        margins: Each example's margin, from the function `margins`.
+        margin: γ, the margin that an example must exceed.
 
     Returns:
         The count.
 
+    >>> import numpy as np
+    >>> from nonvacuous.bounds.margins import margin_errors
     >>> margin_errors(np.array([2.0, 0.5, -2.0]), 1.0)
     2
     """
@@ -79,11 +89,13 @@ def rescaled(kernels: Sequence[Matrix]) -> tuple[list[Matrix], float]:
     """Rescale a ReLU network's kernels to one spectral norm, which leaves its function unchanged.
 
     Args:
-        kernels: W₁ … W_d.
+        kernels: W₁ … W_d, each with a row for each input.
 
     Returns:
         The new kernels, and their norm β, the geometric mean of the old ones.
 
+    >>> import numpy as np
+    >>> from nonvacuous.bounds.margins import rescaled
     >>> round(rescaled([np.eye(2), 4 * np.eye(2)])[1], 6)
     2.0
     """
@@ -91,26 +103,30 @@ def rescaled(kernels: Sequence[Matrix]) -> tuple[list[Matrix], float]:
     if min(norms) == 0:
         raise InputError("A layer's weights are all 0, so the network has no margin.")
     common = math.exp(np.mean(np.log(norms)))
-    return [
-        np.asarray(each, np.float64) * (common / norm) for each, norm in zip(kernels, norms, strict=True)
-    ], common
+    balanced = [
+        np.asarray(kernel, np.float64) * (common / norm) for kernel, norm in zip(kernels, norms, strict=True)
+    ]
+    return balanced, common
 
 
 def perturbation_bound(kernels: Sequence[Matrix], changes: Sequence[Matrix], radius: float) -> float:
     """Bound how far a change of the weights moves the outputs: e·r·Π‖Wᵢ‖·Σ‖Uᵢ‖/‖Wᵢ‖ ≥ ‖f_{w+u}(x) − f_w(x)‖.
 
     Args:
-        kernels: W₁ … W_d.
-        changes: U₁ … U_d.
+        kernels: W₁ … W_d, each with a row for each input.
+        changes: U₁ … U_d, which are added to the kernels.
         radius: r, the length of the longest input.
 
     Returns:
         The bound, which is ∞ unless every ‖Uᵢ‖ ≤ ‖Wᵢ‖/d.
 
+    >>> import numpy as np
+    >>> from nonvacuous.bounds.margins import perturbation_bound
     >>> round(perturbation_bound([np.eye(2)], [0.1 * np.eye(2)], radius=1), 3)
     0.272
     """
-    norms, moves = (np.array([spectral_norm(matrix) for matrix in each]) for each in (kernels, changes))
+    norms = np.array([spectral_norm(kernel) for kernel in kernels])
+    moves = np.array([spectral_norm(change) for change in changes])
     if (moves > norms / len(norms)).any() or not norms.all():
         return math.inf
     return float(math.e * radius * norms.prod() * np.sum(moves / norms))
@@ -118,17 +134,19 @@ def perturbation_bound(kernels: Sequence[Matrix], changes: Sequence[Matrix], rad
 
 def noise_and_kl(kernels: Sequence[Matrix], radius: float, margin: float) -> tuple[float, float]:
     """The largest σ on the grid that half of the time moves no output by γ/4; and KL from N(0, σ²I)."""
-    return _noise_and_kl(*rescaled(kernels), radius, margin)
+    balanced, norm = rescaled(kernels)
+    return _noise_and_kl(balanced, norm, radius, margin)
 
 
 def best_margin(
     kernels: Sequence[Matrix], radius: float, observed: Matrix, nats: float, delta: float
 ) -> float:
     """The γ on the grid with the least bound."""
-    balanced, n = rescaled(kernels), max(2, len(observed))
+    balanced, norm = rescaled(kernels)
+    n = max(2, len(observed))
 
     def bound(margin: float) -> float:
-        kl = _noise_and_kl(*balanced, radius, margin)[1]
+        _, kl = _noise_and_kl(balanced, norm, radius, margin)
         return margin_bound(margin_errors(observed, margin) / n, kl + nats, n, delta)
 
     return float(min(MARGINS, key=bound))
@@ -142,11 +160,17 @@ def margin_bound(loss: float, nats: float, n: float, delta: float) -> float:
 def _noise_and_kl(
     balanced: Sequence[Matrix], norm: float, radius: float, margin: float
 ) -> tuple[float, float]:
-    depth, width = len(balanced), max(max(kernel.shape) for kernel in balanced)
+    depth = len(balanced)
+    width = max(max(kernel.shape) for kernel in balanced)
+    # By `perturbation_bound`, changes of at most this spectral norm move no output by more than γ/4.
     with np.errstate(over="ignore", divide="ignore"):
-        move = min(norm / depth, margin / (4 * math.e * radius * depth * np.float64(norm) ** (depth - 1)))
-    allowed = _NOISES[move / math.sqrt(2 * width * math.log(4 * depth * width)) > _NOISES * _UP]
+        sensitivity = 4 * math.e * radius * depth * np.float64(norm) ** (depth - 1)
+        max_change = min(norm / depth, margin / sensitivity)
+    # With probability ½, no layer's noise has a spectral norm above σ·√(2h·ln(4dh)), for the width h.
+    max_noise = max_change / math.sqrt(2 * width * math.log(4 * depth * width))
+    allowed = _NOISES[max_noise > _NOISES * _UP]
     if not len(allowed):
         return 0.0, math.inf
+    noise = allowed[-1]
     squares = math.fsum(float(np.vdot(kernel, kernel)) for kernel in balanced)
-    return float(allowed[-1]), float(squares / (2 * allowed[-1] ** 2) * _UP)
+    return float(noise), float(squares / (2 * noise**2) * _UP)

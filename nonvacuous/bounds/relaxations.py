@@ -1,8 +1,9 @@
 """Other PAC-Bayes inequalities than PAC-Bayes-kl. Pass one's name as `inequality=` to `fit` or `certify`.
 
-Each function takes the empirical `error` L̂, the `nats` K of KL and the selection cost together, the number of
-examples `n`, and `delta` δ. They broadcast, and work under `jit`, `grad` and `vmap`.
+The functions broadcast, and work under `jit`, `grad` and `vmap`.
 """
+
+from __future__ import annotations
 
 import functools
 import math
@@ -21,17 +22,25 @@ from nonvacuous.bounds.inequality import KL, Inequality, OfComplexity, Setting
 from nonvacuous.bounds.rounding import UP, as_bound
 from nonvacuous.core.errors import checked_amount
 
+# The declared grids of the linear bound's λ and of Catoni's β.
+_WEIGHTS = 0.5 + 2 ** (np.arange(64) / 4 - 6)
+_BETAS = 2 ** (np.arange(64) / 4 - 9)
+
 
 @jax.jit
 def mcallester(error: ArrayLike, nats: ArrayLike, n: ArrayLike, delta: ArrayLike) -> jax.Array:
     """McAllester's square-root bound, L̂ + √(2(K + ln(2n/δ))/(n − 1)).
 
     Args:
-        error, nats, n, delta: L̂, K, n and δ.
+        error: L̂, the error on the examples.
+        nats: K, which is KL plus the selection cost.
+        n: The number of examples.
+        delta: δ, the probability that the bound is false.
 
     Returns:
         A bound on the true error, which may exceed 1.
 
+    >>> from nonvacuous.bounds.relaxations import mcallester
     >>> print(f"{mcallester(0.03, 2700, 55_000, 0.035):.3f}")
     0.344
     """
@@ -43,11 +52,15 @@ def pinsker(error: ArrayLike, nats: ArrayLike, n: ArrayLike, delta: ArrayLike) -
     """Pinsker's relaxation of PAC-Bayes-kl, L̂ + √(c/2), where c = (K + ln(2√n/δ))/n.
 
     Args:
-        error, nats, n, delta: L̂, K, n and δ.
+        error: L̂, the error on the examples.
+        nats: K, which is KL plus the selection cost.
+        n: The number of examples.
+        delta: δ, the probability that the bound is false.
 
     Returns:
         A bound on the true error, which may exceed 1.
 
+    >>> from nonvacuous.bounds.relaxations import pinsker
     >>> print(f"{pinsker(0.03, 2700, 55_000, 0.035):.3f}")
     0.187
     """
@@ -56,14 +69,20 @@ def pinsker(error: ArrayLike, nats: ArrayLike, n: ArrayLike, delta: ArrayLike) -
 
 @jax.jit
 def quadratic(error: ArrayLike, nats: ArrayLike, n: ArrayLike, delta: ArrayLike) -> jax.Array:
-    """The quadratic relaxation, (√(L̂ + c/2) + √(c/2))², for that c. At a small error it is near kl⁻¹.
+    """The quadratic relaxation, (√(L̂ + c/2) + √(c/2))², where c = (K + ln(2√n/δ))/n.
+
+    At a small error it is close to PAC-Bayes-kl.
 
     Args:
-        error, nats, n, delta: L̂, K, n and δ.
+        error: L̂, the error on the examples.
+        nats: K, which is KL plus the selection cost.
+        n: The number of examples.
+        delta: δ, the probability that the bound is false.
 
     Returns:
         A bound on the true error, which may exceed 1.
 
+    >>> from nonvacuous.bounds.relaxations import quadratic
     >>> print(f"{quadratic(0.03, 2700, 55_000, 0.035):.3f}")
     0.153
     """
@@ -82,19 +101,22 @@ def linear(
     """The linear bound of McAllester (2013), (L̂ + λ·L_max·(K + ln(1/δ))/n)/(1 − 1/(2λ)).
 
     Args:
-        error, nats, n, delta: L̂, K, n and δ.
+        error: L̂, the error on the examples.
+        nats: K, which is KL plus the selection cost.
+        n: The number of examples.
+        delta: δ, the probability that the bound is false.
         weight: λ, fixed beforehand. Unless it is above ½, the result is NaN.
         loss_max: L_max, the largest loss.
 
     Returns:
         A bound on the true error, which may exceed 1.
 
+    >>> from nonvacuous.bounds.relaxations import linear
     >>> print(f"{linear(0.03, 2700, 55_000, 0.035, 1.0):.3f}")
     0.158
     """
-    return jnp.where(
-        jnp.asarray(weight) > 0.5, _linear(jnp, error, nats, n, delta, weight, loss_max), jnp.nan
-    )
+    bound = _linear(jnp, error, nats, n, delta, weight, loss_max)
+    return jnp.where(jnp.asarray(weight) > 0.5, bound, jnp.nan)
 
 
 @jax.jit
@@ -102,16 +124,24 @@ def catoni(error: ArrayLike, nats: ArrayLike, n: ArrayLike, delta: ArrayLike, be
     """Catoni's bound, (1 − exp(−βL̂ − (K + ln(1/δ))/n))/(1 − exp(−β)).
 
     Args:
-        error, nats, n, delta: L̂, K, n and δ.
+        error: L̂, the error on the examples.
+        nats: K, which is KL plus the selection cost.
+        n: The number of examples.
+        delta: δ, the probability that the bound is false.
         beta: β, fixed beforehand. Unless it is positive, the result is NaN.
 
     Returns:
         A bound on the true error, which may exceed 1.
 
+    >>> from nonvacuous.bounds.relaxations import catoni
     >>> print(f"{catoni(0.03, 2700, 55_000, 0.035, 1.5):.3f}")
     0.116
     """
-    return jnp.where(jnp.asarray(beta) > 0, _catoni(jnp, error, nats, n, delta, beta), jnp.nan)
+    bound = _catoni(jnp, error, nats, n, delta, beta)
+    return jnp.where(jnp.asarray(beta) > 0, bound, jnp.nan)
+
+
+# The formulas. Training evaluates them with `jax.numpy` as `xp`, and a certificate with NumPy, in float64.
 
 
 def _maurer(xp: ModuleType, nats: Any, n: Any, delta: Any) -> Any:
@@ -142,7 +172,7 @@ def _catoni(xp: ModuleType, error: Any, nats: Any, n: Any, delta: Any, beta: Any
 class _ClosedForm(Inequality):
     """An inequality whose formula takes NumPy or `jax.numpy` as its first argument."""
 
-    _proved = True
+    is_theorem = True
 
     def estimate(self, error: Any, nats: Any, setting: Setting) -> Any:
         return self.formula(jnp, error, nats, float(setting.n), setting.delta)
@@ -160,6 +190,8 @@ class _Catoni(_ClosedForm):
 
 @dataclass(frozen=True)
 class _FixedCatoni(_Catoni):
+    """Catoni's bound at one β."""
+
     beta: float = 1.0
 
     @property
@@ -187,30 +219,35 @@ def catoni_at(beta: float) -> Inequality:
     Returns:
         What to pass as `inequality=`. The certificate stores β.
 
-    >>> nv.certify(model, prior, posterior, data, key=key, inequality=catoni_at(0.5)).beta
+    >>> from nonvacuous.bounds.relaxations import catoni_at
+    >>> catoni_at(0.5).fixed_beta
     0.5
     """
     return _FixedCatoni("catoni", _catoni, beta=checked_amount("beta", beta))
 
 
-def _least_over(
-    grid: NDArray[Any], name: str, formula: Callable[..., Any], form: type[Inequality] = _ClosedForm
+def _best_on_grid(
+    name: str, formula: Callable[..., Any], grid: NDArray[Any], form: type[Inequality] = _ClosedForm
 ) -> Inequality:
     """The least bound over a grid of the formula's last parameter, charged by a union bound."""
-    return form(name, functools.partial(_least, formula, grid), math.log(len(grid)))
+    return form(name, functools.partial(_minimum, formula, grid), cost=math.log(len(grid)))
 
 
-def _least(formula: Callable[..., Any], grid: Any, xp: ModuleType, error: Any, *rest: Any) -> Any:
-    return xp.min(formula(xp, error, *rest, xp.asarray(grid, xp.result_type(error))))
+def _minimum(
+    formula: Callable[..., Any], grid: Any, xp: ModuleType, error: Any, nats: Any, n: Any, delta: Any
+) -> Any:
+    parameters = xp.asarray(grid, xp.result_type(error))
+    return xp.min(formula(xp, error, nats, n, delta, parameters))
 
 
 class _SquareRoot(OfComplexity):
     """Pinsker's relaxation with either constants. Dziugaite and Roy (2017) train on it."""
 
-    _proved = True
+    is_theorem = True
 
     def bound(self, error: float, nats: float, setting: Setting) -> float:
-        return as_bound((error + math.sqrt(max(0, setting.complexity(nats)) / 2)) * UP)
+        complexity = max(0, setting.complexity(nats))
+        return as_bound((error + math.sqrt(complexity / 2)) * UP)
 
 
 def _square_root(error: jax.Array, complexity: jax.Array) -> jax.Array:
@@ -221,8 +258,8 @@ RELAXATIONS = (
     _ClosedForm("mcallester", _mcallester),
     _ClosedForm("pinsker", _pinsker),
     _ClosedForm("quadratic", _quadratic),
-    _least_over(0.5 + 2 ** (np.arange(64) / 4 - 6), "linear", _linear),
-    _least_over(2 ** (np.arange(64) / 4 - 9), "catoni", _catoni, _Catoni),
+    _best_on_grid("linear", _linear, _WEIGHTS),
+    _best_on_grid("catoni", _catoni, _BETAS, _Catoni),
 )
 
 INEQUALITIES: Mapping[str, Inequality] = {

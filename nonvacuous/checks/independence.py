@@ -49,26 +49,33 @@ def signs_of_dependence(examples: Examples, groups: Groups, risk: Risk) -> tuple
     labels = Labels.of(examples.y, classifies=risk.classifies, by_class=risk.trained.by_class)
     running = running_hashes(examples.x)
     total = len(examples.y)
-    if copies := copy_count(examples.x, labels, groups, running):
+    copies = copy_count(examples.x, labels, groups, running)
+    if copies:
         where = "" if groups is None else " in another group"
         seen = (
             f"{copies:,} of the {total:,} rows repeat the features of an earlier row{where}, far more than "
             "chance explains, as after oversampling."
         )
         return (Sign(seen, is_copies=True),)
+
     rows = representatives(groups, total)
     units = "rows" if groups is None else "groups"
-    if share := near_copy_share(examples.x, labels, first_of_each(running[:, -1], rows)):
+    distinct_rows = first_of_each(running[:, -1], rows)
+    share = near_copy_share(examples.x, labels, distinct_rows)
+    if share:
         seen = (
             f"About {share:.0%} of the {units} have near copies, far nearer than chance explains, as after "
             "augmentation or when one subject gives several."
         )
         return (Sign(seen),)
+
     errors = errors_along(examples.x, labels, rows)
     if errors.show_dependence():
         seen = f"Neighbouring {units} are related, as in a time series or when one subject gives several"
         return (Sign(f"{seen}: {consequence(errors)}"),)
-    if (place := telling_serial(examples.x, labels, rows)) is not None:
+
+    place = telling_serial(examples.x, labels, rows)
+    if place is not None:
         return (serial_sign(f"Feature {place} (counting from 0)", units, "Leave that feature out."),)
     return ()
 

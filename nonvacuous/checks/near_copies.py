@@ -80,7 +80,8 @@ def near_copy_share(x: Features, labels: Labels, rows: Indices) -> float:
         points = columns.points(rows, used)[order]
         step = float(columns.step[used].max())
         for size in _sample_sizes(len(rows)):
-            if share := _share(points[:size], classes[:size], step):
+            share = _share(points[:size], classes[:size], step)
+            if share:
                 return share
     return 0
 

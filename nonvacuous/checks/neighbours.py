@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.inputs.features import Features, example_of, taken
+from nonvacuous.inputs.features import Features, row_size, taken
 
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -58,7 +58,7 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, x: Features, rows: Indices) -> Self:
-        width = sum(leaf.size for leaf in jax.tree.leaves(example_of(x)))
+        width = row_size(x)
         size = min(_SAMPLE_ROWS, max(MIN_ROWS, _SAMPLE_CELLS // max(width, 1)))
         sample = _flat(x, rows[_chosen(len(rows), size)]).astype(np.float64)
         rising = np.sort(sample, axis=0)
@@ -164,11 +164,11 @@ class Errors(NamedTuple):
         cls, classes: Indices, probes: Indices, without_relatives: Indices, without_strangers: Indices
     ) -> Self:
         """Count them, from each probe's nearest neighbour in the two cases."""
-        ours = classes[without_relatives] != classes[probes]
-        theirs = classes[without_strangers] != classes[probes]
-        standard_error = np.std(ours.astype(float) - theirs) / math.sqrt(len(probes))
+        wrong = classes[without_relatives] != classes[probes]
+        wrong_anyway = classes[without_strangers] != classes[probes]
+        standard_error = np.std(wrong.astype(float) - wrong_anyway) / math.sqrt(len(probes))
         guessing = 1 - np.mean(np.bincount(classes)[classes[probes]]) / len(classes)
-        return cls(float(ours.mean()), float(theirs.mean()), float(standard_error), float(guessing))
+        return cls(float(wrong.mean()), float(wrong_anyway.mean()), float(standard_error), float(guessing))
 
     @property
     def rise(self) -> float:
@@ -194,7 +194,7 @@ def errors_within(x: Features, labels: Labels, rows: Indices, key: NDArray[Any],
     columns = Columns.of(x, rows)
     keys = np.zeros(len(columns.scale), bool)
     keys[own] = True
-    return _errors(columns, ~columns.like(keys), labels, rows, key[rows], 0)
+    return _errors(columns, ~columns.like(keys), labels, rows, key[rows], reach=0)
 
 
 def errors_along(x: Features, labels: Labels, rows: Indices, own: slice = slice(0)) -> Errors:
@@ -209,9 +209,8 @@ def errors_along(x: Features, labels: Labels, rows: Indices, own: slice = slice(
     columns = Columns.of(x, rows)
     keys = columns.sort_keys()
     keys[own] = True
-    return _errors(
-        columns, ~columns.like(keys), labels, rows, np.arange(len(rows)), _reach(labels.classes[rows])
-    )
+    reach = _reach(labels.classes[rows])
+    return _errors(columns, ~columns.like(keys), labels, rows, np.arange(len(rows)), reach)
 
 
 def _reach(classes: Indices) -> int:
@@ -237,7 +236,8 @@ def _errors(
     if not used.any():
         return _UNTESTED
     kept = random_runs(len(rows), _MAX_ROWS_FOR_RELATIVES)
-    rows, key = rows[kept], key[kept]
+    rows = rows[kept]
+    key = key[kept]
     classes = labels.classes[rows]
     rng = np.random.default_rng(0)
     points = columns.points(rows, used)

@@ -31,7 +31,7 @@ class Range(NamedTuple):
 def output_range(program: Any) -> Range:
     """The range of a program's first result, whatever its arguments."""
     with np.errstate(all="ignore"):
-        return _results(program, [Range()] * len(program.jaxpr.invars))[0]
+        return _results(program, [Range() for _ in program.jaxpr.invars])[0]
 
 
 def _results(program: Any, arguments: Sequence[Range]) -> list[Range]:
@@ -72,9 +72,9 @@ def _after(equation: JaxprEqn, operands: list[Range]) -> list[Range]:
         branches = [_results(branch, operands[1:]) for branch in params["branches"]]
         return [_hull(*each) for each in zip(*branches, strict=True)]
     if name == "scan" and params["length"] > 0:
-        return _results(params["jaxpr"], [Range()] * len(operands))
+        return _results(params["jaxpr"], [Range() for _ in operands])
     if equation.primitive.multiple_results:
-        return [operands[0] if name == "split" else Range()] * len(equation.outvars)
+        return [operands[0] if name == "split" else Range() for _ in equation.outvars]
     result = _single_result(equation, operands)
     return [result._replace(cause=_CAUSES.get(name, _first_cause(operands)))]
 

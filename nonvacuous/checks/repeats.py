@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nonvacuous.checks.neighbours import LARGE_RISE, MIN_ROWS, Indices, Labels, errors_within
 from nonvacuous.core.randomness import hashed_words
-from nonvacuous.inputs.features import Batch, Features, blocks, example_of, row_bytes, row_count, taken
+from nonvacuous.inputs.features import Batch, Features, blocks, row_bytes, row_count, row_size, taken
 from nonvacuous.inputs.groups import Groups
 
 _PARTS = 8
@@ -49,15 +49,18 @@ def copy_count(x: Features, labels: Labels, groups: Groups, running: NDArray[np.
     distinct = first_of_each(hashes, kept)
     strata = labels.classes if labels.by_class else np.zeros(len(hashes), int)
     sizes = np.bincount(strata)
-    copies = np.bincount(strata[np.setdiff1d(kept, distinct, assume_unique=True)], minlength=len(sizes))
-    if (copies < np.maximum(np.sqrt(sizes), _MIN_SHARE * sizes).clip(_MIN_COPIES)).all():
+    repeated = np.setdiff1d(kept, distinct, assume_unique=True)
+    copies = np.bincount(strata[repeated], minlength=len(sizes))
+    min_copies = np.maximum(np.sqrt(sizes), _MIN_SHARE * sizes).clip(_MIN_COPIES)
+    if (copies < min_copies).all():
         return 0
     by_tree = _by_tree(running[distinct])
     if _matching(hashes[kept]) >= max(_TIMES_HALVES * _by_halves(running[kept]), _TIMES_TREE * by_tree):
         return int(copies.sum())
     if len(distinct) < MIN_ROWS or len(distinct) * by_tree > _MAX_OCCUPANCY:
         return 0
-    errors = errors_within(x, labels, kept, np.unique(hashes, return_inverse=True)[1], slice(0))
+    _, originals = np.unique(hashes, return_inverse=True)
+    errors = errors_within(x, labels, kept, originals, slice(0))
     return int(copies.sum()) if errors.show_dependence(LARGE_RISE) else 0
 
 
@@ -71,8 +74,7 @@ def first_of_each(values: NDArray[np.integer], rows: Indices) -> Indices:
 
 def hash_factors(x: Features) -> NDArray[np.uint64]:
     """A random odd number for each feature. A row's hash is the sum of its `row_bits` times these."""
-    width = sum(leaf.size for leaf in jax.tree.leaves(example_of(x)))
-    return hashed_words(b"repeats", width) | np.uint64(1)
+    return hashed_words(b"repeats", row_size(x)) | np.uint64(1)
 
 
 def row_bits(block: Batch) -> NDArray[np.unsignedinteger]:

@@ -5,6 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+# The names of a user's inequalities, risks and kinds are stored and printed, so they hold no control codes.
+NAME = r"^(?! )[\w .-]{1,60}(?<! )\Z"
+
 
 class NonvacuousError(Exception):
     """A fault whose message names its cause."""
@@ -55,6 +58,16 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Refuse anything but one of these names."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether it is short, and holds only letters, digits, inner spaces, dots and dashes."""
+    return isinstance(name, str) and re.match(NAME, name) is not None
+
+
+def name_characters(text: str) -> str:
+    """The text without the characters that a plain name cannot hold."""
+    return re.sub(r"[^\w .-]", "", text)
 
 
 def abridged(names: Sequence[str], max_shown: int) -> str:

@@ -15,5 +15,5 @@ def holds_tracers(tree: Any) -> bool:
 def depends_on_first_argument(function: Callable[..., Any], *arguments: jax.Array) -> bool:
     """Whether any step leads from the first argument to a result, even inside nested calls and loops."""
     jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
-    _, is_used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    _, is_used = dce_jaxpr(jaxpr, [True for _ in jaxpr.outvars])
     return bool(is_used[0])

@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.bounds.inequality import CHERNOFF, DEFAULT_DELTA, OnHost
+from nonvacuous.bounds.fixed_network import CHERNOFF, OnHost
+from nonvacuous.bounds.inequality import DEFAULT_DELTA
 from nonvacuous.bounds.relaxations import INEQUALITIES
 from nonvacuous.bounds.rounding import UP
 from nonvacuous.checks.rechecks import Check, agreement

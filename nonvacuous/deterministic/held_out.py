@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from nonvacuous.bounds.inequality import BINOMIAL, CHERNOFF, DEFAULT_DELTA, Inequality
+from nonvacuous.bounds.fixed_network import BINOMIAL, CHERNOFF
+from nonvacuous.bounds.inequality import DEFAULT_DELTA, Inequality
 from nonvacuous.checks.rechecks import Check, agreement
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data

@@ -15,7 +15,8 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from nonvacuous.bounds import margins
-from nonvacuous.bounds.inequality import DEFAULT_DELTA, OnHost
+from nonvacuous.bounds.fixed_network import OnHost
+from nonvacuous.bounds.inequality import DEFAULT_DELTA
 from nonvacuous.checks.rechecks import Check, agreement, counted_again
 from nonvacuous.core.errors import InputError, abridged
 from nonvacuous.core.programs import equations

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.bounds.inequality import BINOMIAL, DEFAULT_DELTA, Inequality, Setting
+from nonvacuous.bounds.fixed_network import BINOMIAL
+from nonvacuous.bounds.inequality import DEFAULT_DELTA, Inequality, Setting
 from nonvacuous.bounds.rounding import BOUND_DECIMALS, UP
 from nonvacuous.checks.figures import validated
 from nonvacuous.checks.independence import signs_of_dependence

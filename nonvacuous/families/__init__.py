@@ -1,1 +1,1 @@
-"""Priors and posteriors over any pytree of parameters, and the KL divergence between them."""
+"""The forms that a prior can have, and the choices among them that a certificate is charged for."""

@@ -28,7 +28,8 @@ class Dropout(Family):
 
     dropout: float = field(metadata={"static": True})
 
-    gaussian, takes_a_basis = False, False
+    gaussian = False
+    takes_a_basis = False
 
     def __post_init__(self) -> None:
         if self.dropout not in DROPOUT_RATES:
@@ -52,11 +53,11 @@ class Dropout(Family):
     def weights(self, block: Block, noise: jax.Array, gaussian: Callable[[jax.Array], Leaves]) -> Leaves:
         if block.shift.ndim <= 1:
             return gaussian(noise)
-        kept = noise[1] > np.float32(ndtri(self.dropout))
-        return {position: jnp.where(kept, leaf, 0) for position, leaf in gaussian(noise[0]).items()}
+        is_kept = noise[1] > np.float32(ndtri(self.dropout))
+        return {position: jnp.where(is_kept, leaf, 0) for position, leaf in gaussian(noise[0]).items()}
 
     def kl_share(self, shift: jax.Array) -> float:
-        # A dropped weight is 0 under the prior too. Float32 noise meets the rate only to 1e-6.
+        # A dropped weight is 0 under the prior too. The 1e-6 covers float32 noise missing the rate.
         return 1 - self.dropout + 1e-6 if shift.ndim > 1 else 1.0
 
     def hashed(self) -> list[Any]:

@@ -44,36 +44,24 @@ class Family:
     tapered: ClassVar[bool] = False
     learnt: ClassVar[bool] = False
 
+    # What is drawn
+
     @property
     def variances(self) -> tuple[int, ...]:
         """The shape of ln λ."""
         return ()
 
-    @property
-    def costs(self) -> list[float]:
-        """The nats charged for each choice that the family allows, besides the variances."""
-        return []
-
-    @property
-    def assumptions(self) -> list[str]:
-        """What a certificate must say about it."""
-        return []
-
-    def layer_of(self, position: int, free: Sequence[int]) -> Layer:
-        """The leaves that share a variance and a taper with this one."""
-        return Layer("", tuple(free), Taper())
-
     def log_variance_of(self, position: int, log_variance: jax.Array) -> jax.Array:
         """The entry of ln λ that a leaf has."""
         return log_variance
 
+    def layer_of(self, position: int, free: Sequence[int]) -> Layer:
+        """The leaves that share a variance and a taper with this one, among those that are `free`."""
+        return Layer("", tuple(free), Taper())
+
     def stretched(self, block: Block) -> Block:
         """The block of s ⊙ z, where s is each weight's own factor on √λ."""
         return block
-
-    def unstretched(self, position: int, distance: jax.Array) -> jax.Array:
-        """A leaf's distance from the prior's mean, divided by those factors."""
-        return distance
 
     def noise_shape(self, block: Block) -> tuple[int, ...]:
         """The shape of the standard normal noise that one draw of the block takes."""
@@ -83,15 +71,33 @@ class Family:
         """Draw the block's leaves, given the function that draws them from their Gaussian."""
         return gaussian(noise)
 
+    # What is paid for
+
     def kl_share(self, shift: jax.Array) -> float:
         """The factor on the Gaussian KL of the block that has this shift."""
         return 1.0
+
+    @property
+    def costs(self) -> list[float]:
+        """The nats charged for each choice that the family allows, besides the variances."""
+        return []
 
     def check(self, leaves: Sequence[Any], free: Sequence[int]) -> None:
         """Refuse parameters that the family does not fit."""
 
     def hashed(self) -> list[Any]:
         """The arrays that it adds to the prior's hash. They must determine it."""
+        return []
+
+    # Training, describing and storing. No bound rests on these.
+
+    def unstretched(self, position: int, distance: jax.Array) -> jax.Array:
+        """A leaf's distance from the prior's mean, divided by the factors s of `stretched`."""
+        return distance
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What a certificate must say about it."""
         return []
 
     def describe(self) -> dict[str, Any]:

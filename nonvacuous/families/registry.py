@@ -14,7 +14,8 @@ FAMILIES = (Structured, Scaled, Dropout)
 
 def stored_family(description: Mapping[str, Any], arrays: Mapping[str, Any]) -> Family:
     """The family of the prior that was stored with this description and these arrays."""
-    found = [family for each in FAMILIES if (family := each.stored(description, arrays))]
+    readings = [each.stored(description, arrays) for each in FAMILIES]
+    found = [family for family in readings if family is not None]
     if len(found) > 1:
         raise InputError(ONE_FAMILY)
     return found[0] if found else Family()

@@ -28,7 +28,8 @@ class Scaled(Family):
 
     scales: Leaves = field(repr=False)
 
-    takes_a_basis, learnt = False, True
+    takes_a_basis = False
+    learnt = True
 
     def stretched(self, block: Block) -> Block:
         scales = block.slot.gather(self.scales)
@@ -38,12 +39,11 @@ class Scaled(Family):
         return distance / self.scales[position]
 
     def check(self, leaves: Sequence[Any], free: Sequence[int]) -> None:
-        wanted, limit = (
-            {at: (leaves[at].shape, np.dtype("float32")) for at in free},
-            math.exp(WIDEST_LOG_SCALE),
-        )
-        fits = {at: (each.shape, each.dtype) for at, each in self.scales.items()} == wanted
-        if not (fits and all(((1 / limit <= each) & (each <= limit)).all() for each in self.scales.values())):
+        wanted = {position: (leaves[position].shape, np.dtype("float32")) for position in free}
+        found = {position: (scale.shape, scale.dtype) for position, scale in self.scales.items()}
+        limit = math.exp(WIDEST_LOG_SCALE)
+        in_range = all(((1 / limit <= scale) & (scale <= limit)).all() for scale in self.scales.values())
+        if found != wanted or not in_range:
             raise InputError("The prior's scales do not fit its parameters, or are out of range.")
 
     def hashed(self) -> list[Any]:

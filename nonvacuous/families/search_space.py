@@ -1,8 +1,10 @@
 """A list of candidate priors or models, declared beforehand and charged for."""
 
+from __future__ import annotations
+
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -21,7 +23,7 @@ class Member:
         index: Its place among all the combinations of the choices, with the last choice changing fastest.
     """
 
-    space: "SearchSpace"
+    space: SearchSpace
     index: int
 
     def __post_init__(self) -> None:
@@ -30,7 +32,8 @@ class Member:
     @property
     def settings(self) -> dict[str, Any]:
         """The value of each choice."""
-        index, chosen = self.index, {}
+        index = self.index
+        chosen = {}
         for name, values in reversed(list(self.space.choices.items())):
             index, place = divmod(index, len(values))
             chosen[name] = values[place]
@@ -38,17 +41,18 @@ class Member:
 
     def summary(self) -> dict[str, Any]:
         """What a certificate says of it."""
-        return dict(
-            json.loads(json.dumps({"of": self.space.name, "index": self.index, "settings": self.settings}))
-        )
+        summary = {"of": self.space.name, "index": self.index, "settings": self.settings}
+        return dict(json.loads(json.dumps(summary)))
 
     def describe(self) -> dict[str, Any]:
+        """The whole declaration and the index, as a prior stores them."""
         # A list of pairs keeps the choices' order, which the index depends on, under any JSON tool.
         choices = [[name, list(values)] for name, values in self.space.choices.items()]
         return {"name": self.space.name, "choices": choices, "least": self.space.least, "index": self.index}
 
     @classmethod
     def stored(cls, name: str, choices: Sequence[Any], least: int, index: int) -> Self:
+        """The inverse of `describe`."""
         return cls(SearchSpace(name, dict(choices), least), index)
 
 
@@ -61,9 +65,10 @@ class SearchSpace:
     Attributes:
         name: What the certificate calls it.
         choices: For each setting, all the values that it may take: numbers, text, or lists of them.
-        least: It is charged as at least so many candidates, to cover what was tried before it was written.
+        least: The minimum number of candidates to charge for, to cover earlier tries outside the space.
 
-    >>> space = SearchSpace("widths", {"hidden": [8, 16, 32], "seed": range(4)})
+    >>> import nonvacuous as nv
+    >>> space = nv.SearchSpace("widths", {"hidden": [8, 16, 32], "seed": range(4)})
     >>> space.candidates, space.member(hidden=16, seed=0).index
     (12, 4)
     """
@@ -75,9 +80,8 @@ class SearchSpace:
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and isinstance(self.choices, Mapping)):
             raise InputError("A search space needs a name, and a dict of each setting's values.")
-        object.__setattr__(
-            self, "choices", {name: _values(name, each) for name, each in self.choices.items()}
-        )
+        choices = {name: _checked_values(name, values) for name, values in self.choices.items()}
+        object.__setattr__(self, "choices", choices)
         check_count("least", self.least, maximum=MAX_CANDIDATES)
         check_count("The number of candidates", self.size, maximum=MAX_CANDIDATES)
 
@@ -100,7 +104,8 @@ class SearchSpace:
         Returns:
             The member, whose `settings` are these.
 
-        >>> SearchSpace("widths", {"hidden": [8, 16]}).member(hidden=16).settings
+        >>> import nonvacuous as nv
+        >>> nv.SearchSpace("widths", {"hidden": [8, 16]}).member(hidden=16).settings
         {'hidden': 16}
         """
         if settings.keys() != self.choices.keys():
@@ -109,35 +114,34 @@ class SearchSpace:
             )
         index = 0
         for name, values in self.choices.items():
-            if (value := _values(name, [settings[name]])[0]) not in values:
+            (value,) = _checked_values(name, [settings[name]])
+            if value not in values:
                 raise InputError(f"{name}={settings[name]!r} was not declared in {self.name!r}.")
             index = index * len(values) + values.index(value)
         return Member(self, index)
 
 
 Candidates = int | Member
-"""How many candidates a prior was picked among; or its place in a declared search space, which counts them."""
+"""How many candidates a prior was picked among; or its place in a search space, which counts them."""
 
 
-def _values(name: str, values: Sequence[Any]) -> tuple[Any, ...]:
+def _checked_values(name: str, values: Sequence[Any]) -> tuple[Any, ...]:
     """The values as JSON gives them back, with tuples for lists, so that storing changes no space."""
-
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
+    refusal = InputError(f"The choice {name!r} needs a list of finite numbers, text, or lists of them.")
+    is_sequence = isinstance(values, Sized) and not isinstance(values, str | set | Mapping)
+    if not (isinstance(name, str) and is_sequence):
+        raise refusal
+    check_count(f"The number of values of {name}", len(values), maximum=_MAX_VALUES)
     try:
-        if not isinstance(name, str) or isinstance(values, str | set | Mapping):
-            raise TypeError
-        check_count(f"The number of values of {name}", len(values), maximum=_MAX_VALUES)
-        found = frozen(
-            json.loads(json.dumps(list(values), allow_nan=False, default=lambda each: each.tolist()))
-        )
-        if len(set(found)) < len(found):
-            raise InputError(f"The values of {name} are not all different.")
-    except InputError:
-        raise
+        text = json.dumps(list(values), allow_nan=False, default=lambda array: array.tolist())
+        stored = tuple(map(_with_tuples, json.loads(text)))
+        distinct = set(stored)
     except (TypeError, ValueError, AttributeError) as error:
-        raise InputError(
-            f"The choice {name!r} needs a list of finite numbers, text, or lists of them."
-        ) from error
-    return tuple(found)
+        raise refusal from error
+    if len(distinct) < len(stored):
+        raise InputError(f"The values of {name} are not all different.")
+    return stored
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -38,7 +38,8 @@ class Structured(Family):
 
     layers: tuple[Layer, ...] = field(repr=False, metadata={"static": True})
 
-    default_grid, tapered = STRUCTURED_GRID, True
+    default_grid = STRUCTURED_GRID
+    tapered = True
 
     @property
     def variances(self) -> tuple[int, ...]:
@@ -57,17 +58,23 @@ class Structured(Family):
     def check(self, leaves: Sequence[Any], free: Sequence[int]) -> None:
         if sorted(position for layer in self.layers for position in layer.leaves) != list(free):
             raise InputError("The prior's layers do not hold each of its parameters exactly once.")
-        for layer in (layer for layer in self.layers if not layer.taper.is_flat):
+        for layer in self.layers:
+            if layer.taper.is_flat:
+                continue
             kernels = [leaves[position].shape for position in layer.leaves if leaves[position].ndim > 1]
             if len(kernels) != 1:
                 raise InputError(f"{layer.name} has no kernel, so it cannot have a taper.")
             layer.taper.check(kernels[0], layer.name)
 
     def hashed(self) -> list[Any]:
-        return [np.frombuffer(bytes.fromhex(checksum(self.describe()["layers"])), np.uint8)]
+        digest = checksum(self.describe()["layers"])
+        return [np.frombuffer(bytes.fromhex(digest), np.uint8)]
 
     def describe(self) -> dict[str, Any]:
-        layers = [layer._asdict() | {"taper": dataclasses.asdict(layer.taper)} for layer in self.layers]
+        layers = [
+            {"name": layer.name, "leaves": layer.leaves, "taper": dataclasses.asdict(layer.taper)}
+            for layer in self.layers
+        ]
         return super().describe() | {"layers": layers}
 
     @classmethod
@@ -79,10 +86,7 @@ class Structured(Family):
 
 
 def family_for(mean: Params, frozen: Collection[int], structure: Structure | None) -> Family:
-    """The family that an argument `structure=` stands for.
-
-    The leaves under one parent are a layer, unless they hold several kernels. Then each is its own.
-    """
+    """The family that an argument `structure=` stands for."""
     if structure is None:
         return Family()
     if not isinstance(structure, Mapping) or not all(isinstance(each, Taper) for each in structure.values()):
@@ -90,16 +94,31 @@ def family_for(mean: Params, frozen: Collection[int], structure: Structure | Non
             "structure must map the names of layers to tapers, as {'Dense_0': Taper(units=30)} does, "
             f"not be {structure!r}."
         )
-    names, leaves = [path.removeprefix("params/") for path in paths(mean)], jax.tree.leaves(mean)
-    children = collections.defaultdict(list)
-    for position in sorted(set(range(len(leaves))) - set(frozen)):
-        children[names[position].rpartition("/")[0]].append(position)
-    groups: list[tuple[str, tuple[int, ...]]] = []
-    for parent, members in children.items():
-        together = parent and sum(leaves[position].ndim > 1 for position in members) <= 1
-        groups += [(parent, tuple(members))] if together else [(names[each], (each,)) for each in members]
-    known = [name for name, _ in groups]
+    layers = _layers(mean, frozen)
+    known = [name for name, _ in layers]
     for name in structure:
         if name not in known:
             raise InputError(f"structure names {name!r}, but the trained layers are: {abridged(known, 12)}.")
-    return Structured(tuple(Layer(name, members, structure.get(name, Taper())) for name, members in groups))
+    return Structured(tuple(Layer(name, leaves, structure.get(name, Taper())) for name, leaves in layers))
+
+
+def _layers(mean: Params, frozen: Collection[int]) -> list[tuple[str, tuple[int, ...]]]:
+    """Each layer's name, and the positions of its leaves that are not frozen.
+
+    The leaves under one parent are a layer, unless they hold several kernels. Then each is its own.
+    """
+    names = [path.removeprefix("params/") for path in paths(mean)]
+    leaves = jax.tree.leaves(mean)
+    by_parent = collections.defaultdict(list)
+    for position, name in enumerate(names):
+        if position not in frozen:
+            parent, _, _ = name.rpartition("/")
+            by_parent[parent].append(position)
+    layers: list[tuple[str, tuple[int, ...]]] = []
+    for parent, members in by_parent.items():
+        kernel_count = sum(leaves[position].ndim > 1 for position in members)
+        if parent and kernel_count <= 1:
+            layers.append((parent, tuple(members)))
+        else:
+            layers.extend((names[position], (position,)) for position in members)
+    return layers

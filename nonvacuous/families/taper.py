@@ -18,15 +18,16 @@ import numpy as np
 import scipy.fft
 from numpy.typing import NDArray
 
-from nonvacuous.core.errors import InputError, check_count
+from nonvacuous.core.errors import InputError, check_count, check_flag
 
 if TYPE_CHECKING:
     from nonvacuous.proof.posterior import Slot
 
 # The declared grids. A knee is 2^(k/4), from 1 to about 3,400.
-_KNEES_PER_OCTAVE, _KNEES = 4, 48
+_KNEES_PER_OCTAVE = 4
+_KNEES = 48
 _SLOPES = (1, 2, 4, 8)
-_LONGEST_SIDE = 4096
+_MAX_SIDE = 4096
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Taper:
         units_slope: How fast the profile does.
         transposed: The kernel is a matrix with a row for each output, and not for each input as in Flax.
 
-    >>> Taper(frequency=8, units=15, image=(28, 28)).units
+    >>> import nonvacuous as nv
+    >>> nv.Taper(frequency=8, units=15, image=(28, 28)).units
     16.0
     """
 
@@ -59,24 +61,18 @@ class Taper:
 
     def __post_init__(self) -> None:
         for name in ("frequency", "units"):
-            object.__setattr__(self, name, _on_grid(name, getattr(self, name)))
-            slope = getattr(self, f"{name}_slope")
-            if not isinstance(slope, numbers.Real) or slope not in _SLOPES:
-                raise InputError(f"{name}_slope must be 1, 2, 4 or 8, not {slope!r}.")
-            object.__setattr__(self, f"{name}_slope", int(float(slope)))
-        if not isinstance(self.transposed, bool):
-            raise InputError(f"transposed must be True or False, not {self.transposed!r}.")
+            object.__setattr__(self, name, _knee_on_grid(name, getattr(self, name)))
+        for name in ("frequency_slope", "units_slope"):
+            object.__setattr__(self, name, _checked_slope(name, getattr(self, name)))
+        check_flag("transposed", self.transposed)
         if self.image is not None:
-            if not isinstance(self.image, tuple | list) or len(self.image) not in (2, 3):
-                raise InputError(f"image must be (height, width) or with channels last, not {self.image!r}.")
-            for size in self.image:
-                check_count("An image's size", size)
+            object.__setattr__(self, "image", _checked_image(self.image))
             if self.frequency is None:
                 raise InputError("A taper with an image needs frequency= too, the knee of its spectrum.")
-            object.__setattr__(self, "image", tuple(map(int, self.image)))
 
     @property
     def is_flat(self) -> bool:
+        """Whether every factor is 1."""
         return self.frequency is None and self.units is None
 
     @property
@@ -90,14 +86,14 @@ class Taper:
         if len(kernel) > 2 and (self.image or self.transposed):
             raise InputError(f"{name} has filters of shape {kernel}, so leave out image= and transposed=.")
         if len(kernel) == 2 and self.frequency is not None:
-            inputs = kernel[self.transposed]
+            inputs = kernel[1] if self.transposed else kernel[0]
             if self.image is None or math.prod(self.image) != inputs:
                 raise InputError(
                     f"{name} has {inputs} inputs, so its spectrum needs image=(height, width) or "
                     f"(height, width, channels) with that product, not {self.image}."
                 )
-        if self.frequency is not None and max(self._sides(kernel)) > _LONGEST_SIDE:
-            raise InputError(f"The spectrum of {name} needs sides of at most {_LONGEST_SIDE:,}.")
+        if self.frequency is not None and max(self._sides(kernel)) > _MAX_SIDE:
+            raise InputError(f"The spectrum of {name} needs sides of at most {_MAX_SIDE:,}.")
 
     def profile(self, width: int) -> NDArray[np.float32]:
         """The factor t on each unit, for a layer with so many outputs."""
@@ -114,21 +110,20 @@ class Taper:
         """Turn whitened weights Z, laid out as the kernel is, into B·diag(s)·Z·diag(t)."""
         if self.is_flat:
             return whitened
-        kernel = whitened.T if self.transposed else whitened
+        kernel = self._in_flax_layout(whitened)
         if self.frequency is not None:
             sides = self._sides(kernel.shape)
             weighted = kernel.reshape(*sides, -1) * self._spectrum(sides)
             kernel = _cosines(weighted, inverse=True).reshape(kernel.shape)
-        kernel = kernel * self.profile(kernel.shape[-1])
-        return kernel.T if self.transposed else kernel
+        return self._in_flax_layout(kernel * self.profile(kernel.shape[-1]))
 
     def rotated(self, kernel: jax.Array) -> jax.Array:
         """Rotate a kernel W into the cosine basis, as BᵀW in the same layout."""
         if self.frequency is None:
             return kernel
-        kernel = kernel.T if self.transposed else kernel
-        kernel = _cosines(kernel.reshape(*self._sides(kernel.shape), -1)).reshape(kernel.shape)
-        return kernel.T if self.transposed else kernel
+        kernel = self._in_flax_layout(kernel)
+        images = kernel.reshape(*self._sides(kernel.shape), -1)
+        return self._in_flax_layout(_cosines(images).reshape(kernel.shape))
 
     def factors(self, kernel: tuple[int, ...]) -> NDArray[np.float32]:
         """The prior's standard deviation sᵢ·tⱼ for each entry of BᵀW, in units of √λ."""
@@ -139,7 +134,12 @@ class Taper:
             factors = (self._spectrum(sides) * factors.reshape(*sides, -1)).reshape(shape)
         return factors.T if self.transposed else factors
 
+    def _in_flax_layout(self, kernel: jax.Array) -> jax.Array:
+        """The kernel with a row for each input. Applied twice, this gives the kernel's own layout again."""
+        return kernel.T if self.transposed else kernel
+
     def _sides(self, kernel: tuple[int, ...]) -> tuple[int, ...]:
+        """The sides of the image or the filter that the spectrum is taken over."""
         return kernel[:-2] if self.image is None else self.image[:2]
 
     def _spectrum(self, sides: tuple[int, ...]) -> NDArray[np.float32]:
@@ -147,16 +147,32 @@ class Taper:
         return _factor(frequencies[..., None], self.frequency, self.frequency_slope)
 
 
-def _on_grid(name: str, knee: Any) -> float | None:
+def _checked_slope(name: str, slope: Any) -> int:
+    if not isinstance(slope, numbers.Real) or slope not in _SLOPES:
+        raise InputError(f"{name} must be 1, 2, 4 or 8, not {slope!r}.")
+    return int(float(slope))
+
+
+def _checked_image(image: Any) -> tuple[int, ...]:
+    if not isinstance(image, tuple | list) or len(image) not in (2, 3):
+        raise InputError(f"image must be (height, width) or with channels last, not {image!r}.")
+    for size in image:
+        check_count("An image's size", size)
+    return tuple(map(int, image))
+
+
+def _knee_on_grid(name: str, knee: Any) -> float | None:
     if knee is None:
         return None
     highest = 2 ** ((_KNEES - 1) / _KNEES_PER_OCTAVE)
     if isinstance(knee, bool) or not isinstance(knee, numbers.Real) or not 1 <= float(knee) <= highest:
         raise InputError(f"{name} must be a number from 1 to {int(highest):,}, or None, not {knee!r}.")
-    return float(2 ** (round(math.log2(knee) * _KNEES_PER_OCTAVE) / _KNEES_PER_OCTAVE))
+    index = round(math.log2(knee) * _KNEES_PER_OCTAVE)
+    return float(2 ** (index / _KNEES_PER_OCTAVE))
 
 
 def _factor(values: NDArray[Any], knee: float | None, slope: int) -> NDArray[np.float32]:
+    """1/√(1 + (value/knee)^(2·slope)), which is 1 without a knee."""
     return np.asarray((1 + (values / (knee or math.inf)) ** (2 * slope)) ** -0.5, np.float32)
 
 
@@ -187,11 +203,9 @@ class Layer(NamedTuple):
 
     def factors(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """The prior's standard deviations there, in units of √λ."""
-        return (
-            self.taper.factors(shape)
-            if len(shape) > 1
-            else self.taper.profile(math.prod(shape)).reshape(shape)
-        )
+        if len(shape) > 1:
+            return self.taper.factors(shape)
+        return self.taper.profile(math.prod(shape)).reshape(shape)
 
     def holds(self, slot: Slot) -> bool:
         """Whether the slot is a part of this layer, with its outputs along the same axis."""

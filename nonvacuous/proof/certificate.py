@@ -11,18 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict
 
 from msgspec import Meta
 
-from nonvacuous.bounds.inequality import (
-    BINOMIAL,
-    CHERNOFF,
-    MIN_EXAMPLES,
-    NAME,
-    Constants,
-    Inequality,
-    Setting,
-)
+from nonvacuous.bounds.fixed_network import BINOMIAL, CHERNOFF
+from nonvacuous.bounds.inequality import MIN_EXAMPLES, Constants, Inequality, Setting
 from nonvacuous.bounds.rounding import mean_bound
 from nonvacuous.checks.figures import check_possible, validated
 from nonvacuous.checks.overlap import RowHashes
+from nonvacuous.core.errors import NAME
 from nonvacuous.inputs.frames import ColumnNames
 from nonvacuous.inputs.groups import Unit
 from nonvacuous.proof.counts import ClassCount, Count

@@ -14,15 +14,8 @@ from typing import Any, NamedTuple, cast, overload
 
 import jax
 
-from nonvacuous.bounds.inequality import (
-    DEFAULT_DELTA,
-    Constants,
-    Inequality,
-    InequalityChoice,
-    Setting,
-    chosen_inequality,
-    monte_carlo_bound,
-)
+from nonvacuous.bounds.choice import InequalityChoice, chosen_inequality
+from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality, Setting, monte_carlo_bound
 from nonvacuous.bounds.relaxations import INEQUALITIES
 from nonvacuous.checks.figures import check_constants
 from nonvacuous.checks.independence import check_independence

@@ -8,10 +8,11 @@ from nonvacuous.core.errors import abridged
 from nonvacuous.proof.certificate import Certificate
 from nonvacuous.proof.kind import Kind
 from nonvacuous.report.data_file import DataFile
+from nonvacuous.risks.by_class import BalancedError, ClassError
 from nonvacuous.risks.costs import Cost
 from nonvacuous.risks.quantities import AbsoluteError, SquaredError
 from nonvacuous.risks.risk import Risk
-from nonvacuous.risks.zero_one import BalancedError, ClassError, ZeroOneError
+from nonvacuous.risks.zero_one import ZeroOneError
 
 _MAX_NAMES = 6
 

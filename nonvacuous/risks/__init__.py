@@ -1,18 +1,21 @@
 """What a certificate can bound: the expected value of a loss on new examples.
 
-Pass one as `risk=`. Fix it, with its cap or its costs, before you look at the bound's examples.
+Each function here makes a `Risk`, to pass as `risk=` to `prove`, `Prior.learn`, `fit`, `certify` and
+`predict`. Fix the risk, with its cap or its costs, before you look at the bound's examples.
 """
 
-import re
+from __future__ import annotations
+
 from typing import Any
 
-from nonvacuous.core.errors import InputError
+from nonvacuous.core.errors import InputError, name_characters
+from nonvacuous.risks.by_class import BalancedError, ClassError
 from nonvacuous.risks.costs import Cost
-from nonvacuous.risks.own import Function, OwnLoss
+from nonvacuous.risks.own import LossFunction, OwnLoss
 from nonvacuous.risks.quantities import AbsoluteError, SquaredError
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
-from nonvacuous.risks.zero_one import ERROR, BalancedError, ClassError
+from nonvacuous.risks.zero_one import ERROR
 
 __all__ = ["Risk", "absolute", "balanced_error", "class_error", "cost", "custom", "error", "squared"]
 
@@ -23,8 +26,12 @@ def error() -> Risk:
     Returns:
         The risk. A tie for the top logit, or a logit that is not finite, is a mistake.
 
-    >>> nv.certify(model, prior, posterior, data, key=key, risk=error()) == certificate
-    True
+    >>> import numpy as np, nonvacuous as nv
+    >>> def model(params, x):  # It answers class 1 for a positive x.
+    ...     return x * params
+    >>> data = ([[1.0], [2.0], [-1.0], [0.0]], [1, 0, 0, 0])
+    >>> nv.error_rate(model, np.ones(1), data, risk=nv.risks.error())
+    0.5
     """
     return ERROR
 
@@ -41,8 +48,12 @@ def class_error(label: int) -> Risk:
     Returns:
         The risk.
 
-    >>> nv.certify(model, prior, posterior, data, key=key, risk=class_error(1)).n == int(data[1].sum())
-    True
+    >>> import numpy as np, nonvacuous as nv
+    >>> def model(params, x):  # It answers class 1 for a positive x.
+    ...     return x * params
+    >>> data = ([[1.0], [2.0], [3.0], [-1.0]], [1, 1, 0, 0])
+    >>> nv.error_rate(model, np.ones(1), data, risk=nv.risks.class_error(0))
+    0.5
     """
     return ClassError(label)
 
@@ -53,7 +64,11 @@ def balanced_error() -> Risk:
     Returns:
         The risk. A class of the model's that has fewer than 8 examples is bounded by 1.
 
-    >>> nv.certify(model, prior, posterior, data, key=key, risk=balanced_error()).guessing_error
+    >>> import numpy as np, nonvacuous as nv
+    >>> def model(params, x):  # It answers class 1 for a positive x.
+    ...     return x * params
+    >>> data = ([[1.0], [2.0], [3.0], [4.0]], [1, 1, 1, 0])
+    >>> nv.error_rate(model, np.ones(1), data, risk=nv.risks.balanced_error())
     0.5
     """
     return BalancedError()
@@ -68,8 +83,12 @@ def cost(matrix: Any) -> Risk:
     Returns:
         The risk. A tie, a logit that is not finite, or a class that the matrix lacks costs its largest entry.
 
-    >>> cost([[0, 1], [5, 0]]).maximum
-    5.0
+    >>> import numpy as np, nonvacuous as nv
+    >>> def model(params, x):  # It answers class 1 for a positive x.
+    ...     return x * params
+    >>> data = ([[1.0], [-1.0], [-2.0], [-3.0]], [0, 1, 0, 0])
+    >>> nv.error_rate(model, np.ones(1), data, risk=nv.risks.cost([[0, 1], [5, 0]]))
+    1.5
     """
     return Cost(matrix)
 
@@ -83,8 +102,12 @@ def absolute(cap: float) -> Risk:
     Returns:
         The risk, for a model with one output.
 
-    >>> nv.predict(model, posterior, x, key=key, risk=absolute(2)).dtype
-    dtype('float32')
+    >>> import numpy as np, nonvacuous as nv
+    >>> def model(params, x):
+    ...     return x * params
+    >>> data = ([[1.0], [2.0], [3.0], [4.0]], [1.0, 2.0, 5.0, 90.0])
+    >>> round(nv.error_rate(model, np.ones(1), data, risk=nv.risks.absolute(cap=10)), 3)
+    3.0
     """
     return AbsoluteError(cap)
 
@@ -98,14 +121,18 @@ def squared(cap: float) -> Risk:
     Returns:
         The risk, for a model with one output.
 
-    >>> squared(4).describe()
-    {'name': 'squared', 'maximum': 4.0, 'cap': 4.0}
+    >>> import numpy as np, nonvacuous as nv
+    >>> def model(params, x):
+    ...     return x * params
+    >>> data = ([[1.0], [2.0], [3.0], [4.0]], [1.0, 2.0, 5.0, 90.0])
+    >>> round(nv.error_rate(model, np.ones(1), data, risk=nv.risks.squared(cap=10)), 3)
+    3.5
     """
     return SquaredError(cap)
 
 
 def custom(
-    function: Function, maximum: float, *, name: str | None = None, smooth: Function | None = None
+    function: LossFunction, maximum: float, *, name: str | None = None, smooth: LossFunction | None = None
 ) -> Risk:
     """Make the mean of a loss of your own, clipped to [0, `maximum`].
 
@@ -123,14 +150,19 @@ def custom(
     Returns:
         The risk.
 
-    >>> brier = custom(lambda outputs, y: (jax.nn.sigmoid(outputs[0]) - y) ** 2, 1, name="Brier score")
-    >>> nv.certify(model, prior, posterior, data, key=key, risk=brier).bound < 0.25
-    True
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> def model(params, x):
+    ...     return x * params
+    >>> def brier(outputs, y):
+    ...     return (jax.nn.sigmoid(outputs[0]) - y) ** 2
+    >>> score = nv.risks.custom(brier, maximum=1, name="Brier score")
+    >>> data = ([[0.0], [0.0], [30.0], [-30.0]], [0, 1, 1, 0])
+    >>> round(nv.error_rate(model, np.ones(1), data, risk=score), 3)
+    0.125
     """
     if not callable(function) or not (smooth is None or callable(smooth)):
         raise InputError("A risk's function, and its smooth form, must be functions of (outputs, y).")
     if name is None:
-        name = (
-            re.sub(r"[^\w .-]", "", getattr(function, "__name__", "").replace("<lambda>", ""))[:60] or "loss"
-        )
+        function_name = getattr(function, "__name__", "").replace("<lambda>", "")
+        name = name_characters(function_name)[:60] or "loss"
     return checked_risk(OwnLoss(name, maximum, function, smooth))

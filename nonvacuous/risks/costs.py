@@ -13,17 +13,19 @@ from numpy.typing import NDArray
 from nonvacuous.core.errors import InputError, checked_amount
 from nonvacuous.inputs.arrays import numbers
 from nonvacuous.inputs.groups import Unit
-from nonvacuous.risks.risk import Outputs, Targets, float32_above, population
-from nonvacuous.risks.zero_one import ClassRisk, mistakes, smoothed_error, smoothing, standardised
+from nonvacuous.risks.risk import Targets, float32_above, population
+from nonvacuous.risks.smoothing import Outputs, smoothed_error, smoothing_deviation, standardised
+from nonvacuous.risks.zero_one import ClassRisk, mistakes
 
 
 @dataclass(frozen=True)
 class Cost(ClassRisk):
-    """See `nonvacuous.risks.cost`."""
+    """The mean of `matrix[true class, answer]`. The matrix is kept as tuples, so that it can be hashed."""
 
     matrix: Any
 
-    name, noun = "cost", "Cost"
+    name = "cost"
+    noun = "Cost"
 
     def __post_init__(self) -> None:
         matrix = numbers("costs", self.matrix).astype(np.float64)
@@ -32,7 +34,8 @@ class Cost(ClassRisk):
                 "The costs need a row for each true class and a column for each predicted one, "
                 f"but have shape {matrix.shape}."
             )
-        for row, column in np.argwhere(~(matrix >= 0)):
+        if not (matrix >= 0).all():
+            row, column = np.argwhere(~(matrix >= 0))[0]
             raise InputError(
                 f"The cost [{row}, {column}] is {matrix[row, column]}, but none may be negative. "
                 "Add one amount to them all."
@@ -44,37 +47,33 @@ class Cost(ClassRisk):
     def maximum(self) -> float:
         return float(max(map(max, self.matrix)))
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"matrix": list(map(list, self.matrix))}
-
-    def _table(self, outputs: int) -> NDArray[np.float64]:
-        """The costs for the model's classes, and a last row for any other. What is lacking costs most."""
-        classes = max(2, outputs)
-        table, known = (
-            np.full((classes + 1, classes), self.maximum),
-            np.array(self.matrix)[:classes, :classes],
-        )
-        table[: len(known), : known.shape[1]] = known
-        return table
-
-    def _rows(self, targets: jax.Array, outputs: int) -> jax.Array:
-        """What each answer would cost, for each example."""
-        return jnp.asarray(float32_above(self._table(outputs)))[jnp.maximum(targets, -1)]
-
     def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         answers = self.predictions(logits)
-        costs = jnp.take_along_axis(self._rows(targets, logits.shape[1]), answers[:, None], axis=1)[:, 0]
+        by_answer = self._costs_by_answer(targets, logits.shape[1])
+        costs = jnp.take_along_axis(by_answer, answers[:, None], axis=1)[:, 0]
         # An answer that would be a mistake even if it were the label is a tie.
-        return jnp.where(mistakes(logits, answers), jnp.inf, costs)
+        is_tie = mistakes(logits, answers)
+        return jnp.where(is_tie, jnp.inf, costs)
 
-    def constant_loss(self, targets: Targets, weights: NDArray[np.float64], outputs: int) -> float:
-        table = self._table(outputs)
-        return float(np.min(np.bincount(np.maximum(targets, -1) % len(table), weights, len(table)) @ table))
+    def _costs_by_answer(self, targets: jax.Array, outputs: int) -> jax.Array:
+        """What each answer would cost, for each example. A negative target takes the table's last row."""
+        return jnp.asarray(float32_above(self._table(outputs)))[jnp.maximum(targets, -1)]
+
+    def _table(self, outputs: int) -> NDArray[np.float64]:
+        """The costs for the model's classes, and a last row for any other class. Gaps hold the maximum."""
+        classes = max(2, outputs)
+        given = np.array(self.matrix)[:classes, :classes]
+        table = np.full((classes + 1, classes), self.maximum)
+        table[: given.shape[0], : given.shape[1]] = given
+        return table
+
+    # Training
 
     def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
         """The expected cost. Early on it is mixed with a tempered error, which cannot abandon a class."""
-        mean, costs = outputs.mean, self._rows(targets, outputs.mean.shape[1])
-        deviation = smoothing(mean) if outputs.deviation is None else outputs.deviation
+        mean = outputs.mean
+        costs = self._costs_by_answer(targets, mean.shape[1])
+        deviation = smoothing_deviation(outputs)
         if mean.shape[1] == 1:
             chances = ndtr(standardised(jnp.hstack([-mean, mean]), deviation))
         else:
@@ -89,12 +88,25 @@ class Cost(ClassRisk):
 
     def fitting_losses(self, logits: jax.Array, targets: jax.Array, scale: float) -> jax.Array:
         """The cross-entropy of the cheapest answer, weighted by what missing it costs."""
-        costs = self._rows(targets, logits.shape[1])
-        typical = float(np.ptp(self._table(logits.shape[1])[:-1], axis=1).mean()) or 1.0
-        return _regret(costs) / typical * super().fitting_losses(logits, costs.argmin(axis=1), scale)
+        costs = self._costs_by_answer(targets, logits.shape[1])
+        spreads = np.ptp(self._table(logits.shape[1])[:-1], axis=1)
+        typical_spread = float(spreads.mean()) or 1.0
+        weights = _regret(costs) / typical_spread
+        return weights * super().fitting_losses(logits, costs.argmin(axis=1), scale)
+
+    # Describing
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "maximum": self.maximum, "matrix": list(map(list, self.matrix))}
 
     def phrase(self, bound: str, unit: Unit) -> str:
         return f"has a mean cost of at most {bound} on {population(unit)}"
+
+    def constant_loss(self, targets: Targets, weights: NDArray[np.float64], outputs: int) -> float:
+        table = self._table(outputs)
+        rows = np.where(targets < 0, len(table) - 1, targets)
+        weight_by_row = np.bincount(rows, weights, minlength=len(table))
+        return float(np.min(weight_by_row @ table))
 
 
 def _regret(costs: jax.Array) -> jax.Array:

@@ -13,19 +13,22 @@ from numpy.typing import NDArray
 from nonvacuous.core.errors import InputError, checked_amount
 from nonvacuous.inputs.examples import Data, numeric_targets
 from nonvacuous.inputs.groups import Unit
-from nonvacuous.risks.risk import NODE_WEIGHTS, NODES, Outputs, Risk, Targets, leaky_cap, population
+from nonvacuous.risks.risk import Risk, Targets, population
+from nonvacuous.risks.smoothing import NODE_WEIGHTS, NODES, Outputs, leaky_cap
 
-# This covers three float32 operations.
+Array = NDArray[Any]
+
+# Multiplying by this covers the rounding in three float32 operations.
 _UP = np.float32(1 + 2**-21)
 # The most that rounding to float32 moves a target, relatively.
 _HALF_ULP = np.float32(2**-24)
-# Beyond this part of the miss that reaches the cap, that rounding would spoil the bound.
-_COARSEST = 0.01
+# That rounding may be at most this share of the miss that reaches the cap, or it would spoil the bound.
+_MAX_ROUNDING = 0.01
 
 
 @dataclass(frozen=True)
 class _CappedError(Risk):
-    """min(|prediction − y|ᵖ, cap)."""
+    """min(|prediction − y|ᵖ, cap), for the `power` p."""
 
     cap: float
 
@@ -54,7 +57,8 @@ class _CappedError(Risk):
         y = numeric_targets(data[1], rows, np.float64)
         if y.size != rows:
             raise InputError(f"The targets have shape {y.shape}, but the {self.name} error needs ({rows},).")
-        if (typical := np.median(np.abs(y))) * _HALF_ULP > _COARSEST * self.reach:
+        typical = np.median(np.abs(y))
+        if typical * _HALF_ULP > _MAX_ROUNDING * self.reach:
             raise InputError(
                 f"Targets of about {typical:.3g} are too large for float32 to hold as finely as a cap of "
                 f"{self.cap:g} needs. Subtract a constant that you knew beforehand."
@@ -63,80 +67,105 @@ class _CappedError(Risk):
 
     def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         """The largest loss on any number that rounds to the target."""
-        return (jnp.abs(logits[:, 0] - targets) + _HALF_ULP * jnp.abs(targets)) ** self.power * _UP
+        misses = jnp.abs(logits[:, 0] - targets) + _HALF_ULP * jnp.abs(targets)
+        return misses**self.power * _UP
 
     def predictions(self, logits: jax.Array) -> jax.Array:
         return logits[:, 0]
 
-    def constant_loss(self, targets: Targets, weights: NDArray[np.float64], outputs: int) -> float:
-        """Search every answer at which the sum of the capped losses can be least."""
-        order = np.argsort(targets)
-        y, weights = targets[order] - np.median(targets).astype(np.float64), weights[order]
-        # Sums that run outward from the median are not swamped by outliers.
-        terms, middle = np.array([weights, weights * y, weights * y**2]), len(y) // 2
-        below = -terms[:, :middle][:, ::-1].cumsum(axis=1)[:, ::-1]
-        sums = np.hstack([below, np.zeros((3, 1)), terms[:, middle:].cumsum(axis=1)])
-        answers, savings = self._candidates(y, sums)
-        return float(weights @ np.minimum(np.abs(answers[savings.argmax()] - y) ** self.power, self.cap))
-
-    @abstractmethod
-    def _candidates(self, y: NDArray[Any], sums: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Constant answers to the sorted targets, and by how much each one's total loss is below the most.
-
-        Differences of the columns of `sums` are Σw, Σwy and Σwy² over a run of the targets.
-        """
-
-    def _window(self, y: NDArray[Any], centres: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        return np.searchsorted(y, centres - self.reach), np.searchsorted(y, centres + self.reach, "right")
+    # Training
 
     def batch_targets(self, labels: jax.Array, rows: int, outputs: int) -> jax.Array:
-        if (labels := jnp.asarray(labels, jnp.float32)).shape not in ((rows,), (rows, 1)):
+        labels = jnp.asarray(labels, jnp.float32)
+        if labels.shape not in ((rows,), (rows, 1)):
             raise InputError(f"The batch has {rows} rows of features, but targets of shape {labels.shape}.")
         return labels.reshape(rows)
 
     def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
         """The loss with a leaky cap, and with the last layer's noise integrated out where it can be."""
-        miss, weights = (outputs.mean[:, 0] - targets)[None], np.ones(1, np.float32)
+        misses = (outputs.mean[:, 0] - targets)[None]
+        weights = np.ones(1, np.float32)
         if outputs.deviation is not None:
-            miss += NODES[:, None].astype(np.float32) * outputs.deviation[:, 0]
-            weights = (NODE_WEIGHTS / NODE_WEIGHTS.sum()).astype(np.float32)
-        return self.cap * jnp.dot(weights, leaky_cap(jnp.abs(miss / self.reach) ** self.power, temper))
-
-    def standardisation(self, targets: Targets) -> tuple[float, float]:
-        centre = float(np.median(targets))
-        misses = np.abs(targets.astype(np.float64) - centre)
-        return centre, float(np.minimum(misses, np.quantile(misses, 0.95)).mean() or self.reach)
+            misses += NODES * outputs.deviation[:, 0]
+            weights = NODE_WEIGHTS.astype(np.float32)
+        shares_of_cap = jnp.abs(misses / self.reach) ** self.power
+        return self.cap * jnp.dot(weights, leaky_cap(shares_of_cap, temper))
 
     def fitting_losses(self, logits: jax.Array, targets: jax.Array, scale: float) -> jax.Array:
         """Huber's loss, which turns linear soon for the absolute error, and by the cap for the squared."""
         knee = jnp.minimum(2, self.reach / scale) * (0.1 if self.power == 1 else 1)
-        return jnp.asarray(optax.huber_loss((logits[:, 0] - targets) / scale, delta=knee) / knee)
+        misses = (logits[:, 0] - targets) / scale
+        return jnp.asarray(optax.huber_loss(misses, delta=knee) / knee)
+
+    def standardisation(self, targets: Targets) -> tuple[float, float]:
+        """The median, and the mean distance from it with the farthest twentieth clipped."""
+        centre = float(np.median(targets))
+        distances = np.abs(targets.astype(np.float64) - centre)
+        scale = np.minimum(distances, np.quantile(distances, 0.95)).mean()
+        return centre, float(scale or self.reach)
+
+    # Describing
 
     def phrase(self, bound: str, unit: Unit) -> str:
         cap = f"{self.cap:,}".removesuffix(".0")
         return f"has a mean {self.name} error, capped at {cap}, of at most {bound} on {population(unit)}"
 
+    def constant_loss(self, targets: Targets, weights: NDArray[np.float64], outputs: int) -> float:
+        """Search every answer at which the sum of the capped losses can be least."""
+        order = np.argsort(targets)
+        y = targets[order] - np.median(targets).astype(np.float64)
+        weights = weights[order]
+        answers, savings = self._candidates(y, _running_moments(y, weights))
+        best = answers[savings.argmax()]
+        return float(weights @ np.minimum(np.abs(best - y) ** self.power, self.cap))
+
+    @abstractmethod
+    def _candidates(self, y: Array, moments: Array) -> tuple[Array, Array]:
+        """Constant answers to the sorted targets, and how far each one's total loss is below the maximum."""
+
+    def _within_reach(self, y: Array, answers: Array) -> tuple[Array, Array]:
+        """For each answer, the start and the end of the run of sorted targets that lose less than the cap."""
+        return np.searchsorted(y, answers - self.reach), np.searchsorted(y, answers + self.reach, "right")
+
 
 class AbsoluteError(_CappedError):
-    """See `nonvacuous.risks.absolute`."""
+    """The mean of min(|prediction − y|, cap)."""
 
-    name, power = "absolute", 1
+    name = "absolute"
+    power = 1
 
-    def _candidates(self, y: NDArray[Any], sums: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _candidates(self, y: Array, moments: Array) -> tuple[Array, Array]:
         # The total is piecewise linear, and turns upward only at a target.
-        low, high = self._window(y, y)
-        left, right = sums[:, :-1] - sums[:, low], sums[:, high] - sums[:, :-1]
-        return y, self.cap * (left[0] + right[0]) - (y * left[0] - left[1]) - (right[1] - y * right[0])
+        start, end = self._within_reach(y, y)
+        weight_below, sum_below, _ = moments[:, :-1] - moments[:, start]
+        weight_above, sum_above, _ = moments[:, end] - moments[:, :-1]
+        loss_below = y * weight_below - sum_below
+        loss_above = sum_above - y * weight_above
+        return y, self.cap * (weight_below + weight_above) - loss_below - loss_above
 
 
 class SquaredError(_CappedError):
-    """See `nonvacuous.risks.squared`."""
+    """The mean of min((prediction − y)², cap)."""
 
-    name, power = "squared", 2
+    name = "squared"
+    power = 2
 
-    def _candidates(self, y: NDArray[Any], sums: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _candidates(self, y: Array, moments: Array) -> tuple[Array, Array]:
         # The best answer is the mean of the targets within its reach, and those change only at these edges.
         edges = np.sort(np.concatenate([y - self.reach, y + self.reach]))
-        low, high = self._window(y, (edges[1:] + edges[:-1]) / 2)
-        weight, first, second = (sums[:, high] - sums[:, low])[:, high > low]
-        return first / weight, self.cap * weight - np.maximum(second - first**2 / weight, 0)
+        start, end = self._within_reach(y, (edges[1:] + edges[:-1]) / 2)
+        weight, total, squares = (moments[:, end] - moments[:, start])[:, end > start]
+        loss = np.maximum(squares - total**2 / weight, 0)
+        return total / weight, self.cap * weight - loss
+
+
+def _running_moments(y: Array, weights: Array) -> Array:
+    """Three rows, whose column j less column i is Σw, Σwy and Σwy² over the sorted targets i ≤ k < j.
+
+    The sums run outward from the median, so that outliers do not swamp them.
+    """
+    terms = np.array([weights, weights * y, weights * y**2])
+    middle = len(y) // 2
+    below = -np.flip(np.flip(terms[:, :middle], axis=1).cumsum(axis=1), axis=1)
+    above = terms[:, middle:].cumsum(axis=1)
+    return np.hstack([below, np.zeros((3, 1)), above])

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from nonvacuous.core.errors import InputError, check_choice
+from nonvacuous.risks.by_class import BalancedError, ClassError
 from nonvacuous.risks.costs import Cost
 from nonvacuous.risks.own import OwnLoss
 from nonvacuous.risks.quantities import AbsoluteError, SquaredError
 from nonvacuous.risks.risk import Risk
-from nonvacuous.risks.zero_one import BalancedError, ClassError, ZeroOneError
+from nonvacuous.risks.zero_one import ZeroOneError
 
 _BUILT_IN = (ZeroOneError, ClassError, BalancedError, Cost, AbsoluteError, SquaredError)
 RISKS: Mapping[str, type[Risk]] = {str(each.name): each for each in _BUILT_IN}
@@ -30,11 +31,13 @@ def stored_risk(description: Mapping[str, Any]) -> Risk:
 def checked_risk(risk: object) -> Risk:
     """Refuse what is no risk, or would pass for a built-in one."""
     if not (isinstance(risk, Risk) and type(risk) in (*_BUILT_IN, OwnLoss)):
-        several = " Only certify takes several." * isinstance(risk, list | tuple)
-        raise InputError(
-            f"risk must be made by a function of nonvacuous.risks, as risks.balanced_error() is, "
-            f"not be {risk!r}.{several}"
+        message = (
+            "risk must be made by a function of nonvacuous.risks, as risks.balanced_error() is, "
+            f"not be {risk!r}."
         )
+        if isinstance(risk, list | tuple):
+            message += " Only certify takes several."
+        raise InputError(message)
     if risk.own and risk.name.lower() in RISKS:
         raise InputError(f"A built-in risk is named {risk.name!r}. Give yours another name.")
     return risk

@@ -1,8 +1,10 @@
-"""What a risk must provide, so that it can be trained on, measured and put into words."""
+"""What a risk must provide: first to be certified, then to be trained on, and last to be put into words."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +15,11 @@ from nonvacuous.bounds.rounding import significant_up
 from nonvacuous.inputs.examples import Data
 from nonvacuous.inputs.groups import Groups, Unit, shares
 
+if TYPE_CHECKING:
+    from nonvacuous.risks.smoothing import Outputs
+
 Targets = NDArray[Any]
 """Labels in the form that a risk takes them, with one example to a row."""
-
-NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
-"""Gauss–Hermite quadrature, for training alone."""
-
-# Beyond its maximum a loss is flat. Its stand-in keeps at least this much of a slope.
-_MIN_LEAK = 0.05
-
-
-class Outputs(NamedTuple):
-    """Sampled logits, and their mean and standard deviation given all noise but the last layer's.
-
-    Where that layer cannot be integrated out, the mean is the logits and the deviation is None.
-    """
-
-    logits: jax.Array
-    mean: jax.Array
-    deviation: jax.Array | None
 
 
 @dataclass(frozen=True)
@@ -62,11 +50,7 @@ class Risk(ABC):
     @abstractmethod
     def maximum(self) -> float: ...
 
-    def describe(self) -> dict[str, Any]:
-        """Its name, its maximum and its settings, as a certificate stores them."""
-        return {"name": self.name, "maximum": self.maximum, **vars(self)}
-
-    # Measuring
+    # What is certified
 
     def check_outputs(self, outputs: int) -> None:  # noqa: B027
         """Refuse a model with so many outputs, if the risk has no meaning for it."""
@@ -84,23 +68,20 @@ class Risk(ABC):
         """The loss of logits of shape (examples, outputs), before it is clipped. It is never rounded down."""
 
     def clipped(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
-        """The loss that is certified. It lies in [0, `maximum`], and what is not finite loses the most."""
-        losses, most = jnp.asarray(self.losses(logits, targets), jnp.float32), float32_above(self.maximum)
-        finite = jnp.isfinite(logits).all(axis=-1) & jnp.isfinite(losses)
-        return jnp.where(finite, jnp.clip(losses, 0, most), most)
+        """The loss that is certified. It lies in [0, `maximum`], which is the loss of what is not finite."""
+        losses = jnp.asarray(self.losses(logits, targets), jnp.float32)
+        maximum = float32_above(self.maximum)
+        is_finite = jnp.isfinite(logits).all(axis=-1) & jnp.isfinite(losses)
+        return jnp.where(is_finite, jnp.clip(losses, 0, maximum), maximum)
 
     @abstractmethod
     def predictions(self, logits: jax.Array) -> jax.Array:
         """The answers that logits of shape (examples, outputs) stand for."""
 
-    @abstractmethod
-    def constant_loss(self, targets: Targets, weights: NDArray[np.float64], outputs: int) -> float:
-        """The weighted sum of the losses of the best constant answer."""
-
-    # Training
+    # Training. No bound rests on these.
 
     @property
-    def trained(self) -> "Risk":
+    def trained(self) -> Risk:
         """The risk that training minimises in its place."""
         return self
 
@@ -111,47 +92,52 @@ class Risk(ABC):
 
     @abstractmethod
     def batch_targets(self, labels: jax.Array, rows: int, outputs: int) -> jax.Array:
-        """The conversion of `targets` inside compiled code, without the checks."""
+        """The conversion of `targets` inside compiled code, where only shapes can be checked."""
 
     @abstractmethod
     def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
-        """A differentiable stand-in for the loss. A `temper` below 1 asks for one that is less flat."""
-
-    def standardisation(self, targets: Targets) -> tuple[float, float]:
-        """A centre and a scale in which the outputs that these targets call for are about 1."""
-        return 0.0, 1.0
+        """A differentiable stand-in for a stochastic network's loss. A `temper` below 1 steepens it."""
 
     @abstractmethod
     def fitting_losses(self, logits: jax.Array, targets: jax.Array, scale: float) -> jax.Array:
         """What an ordinary network trains on, where `scale` is that of `standardisation`."""
 
-    # Words
+    def standardisation(self, targets: Targets) -> tuple[float, float]:
+        """A centre and a scale in which the outputs that these targets call for are about 1."""
+        return 0.0, 1.0
+
+    # Describing. No bound rests on these either.
+
+    def describe(self) -> dict[str, Any]:
+        """Its name, its maximum and its settings, as a certificate stores them."""
+        return {"name": self.name, "maximum": self.maximum, **vars(self)}
 
     def shown(self, value: float, *, upper: bool = False) -> str:
-        """Write an amount of it. An `upper` bound is rounded up."""
-        return f"{significant_up(value, 4) if upper else significant_up(float(f'{value:.4g}'), 4):,f}"
+        """Write an amount of it with four significant digits. An `upper` bound is rounded up."""
+        if not upper:
+            value = float(f"{value:.4g}")
+        return f"{significant_up(value, 4):,f}"
 
     @abstractmethod
     def phrase(self, bound: str, unit: Unit) -> str:
         """What a predictor does if its risk is at most `bound`, to follow "the network" in a sentence."""
+
+    @abstractmethod
+    def constant_loss(self, targets: Targets, weights: NDArray[np.float64], outputs: int) -> float:
+        """The weighted sum of the losses of the best constant answer, for comparison."""
 
     def guessing(self, loss: float, unit: Unit) -> str:
         """A sentence on the best constant answer, which has this mean loss."""
         return f"The best constant answer scores {self.shown(loss)} on the bound's {unit}s."
 
 
-def population(unit: Unit, which: str = "") -> str:
-    """What a risk is taken over."""
-    return f"new examples{which}" if unit == "example" else f"a random row{which} of a new group"
-
-
 def float32_above(values: Any) -> NDArray[np.float32]:
     """The least float32 numbers that are not below these."""
-    near = np.asarray(values, np.float32)
-    return np.where(near < np.asarray(values, np.float64), np.nextafter(near, np.float32(np.inf)), near)
+    nearest = np.asarray(values, np.float32)
+    is_below = nearest < np.asarray(values, np.float64)
+    return np.where(is_below, np.nextafter(nearest, np.float32(np.inf)), nearest)
 
 
-def leaky_cap(ratio: jax.Array, temper: jax.Array | None) -> jax.Array:
-    """min(ratio, 1), rising with the logarithm beyond 1 so that far misses are still pulled in."""
-    leak = _MIN_LEAK if temper is None else jnp.maximum(1 - temper, _MIN_LEAK)
-    return jnp.where(ratio > 1, 1 + leak * jnp.log(jnp.maximum(ratio, 1)), ratio)
+def population(unit: Unit, which: str = "") -> str:
+    """Name what a risk is taken over. `which` narrows it, as " of class 1" does."""
+    return f"new examples{which}" if unit == "example" else f"a random row{which} of a new group"

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from nonvacuous.bounds.inequality import InequalityChoice
+from nonvacuous.bounds.choice import InequalityChoice
 from nonvacuous.core.errors import DamagedRunError, InputError
 from nonvacuous.core.files import Folder, reading, write_whole
 from nonvacuous.core.hashing import fingerprint

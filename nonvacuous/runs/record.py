@@ -11,7 +11,8 @@ from typing import Any, get_args
 
 import msgspec
 
-from nonvacuous.bounds.inequality import Constants, Inequality, InequalityChoice, Setting, chosen_inequality
+from nonvacuous.bounds.choice import InequalityChoice, chosen_inequality
+from nonvacuous.bounds.inequality import Constants, Inequality, Setting
 from nonvacuous.checks.figures import validated
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.files import reading

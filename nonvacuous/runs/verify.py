@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from nonvacuous.bounds.inequality import InequalityChoice
+from nonvacuous.bounds.choice import InequalityChoice
 from nonvacuous.checks.independence import signs_of_dependence
 from nonvacuous.checks.overlap import row_hashes
 from nonvacuous.checks.rechecks import INDEPENDENCE, Check, agreement, sketch_of, tolerance

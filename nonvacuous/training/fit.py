@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from flax.training.train_state import TrainState
 
-from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality, InequalityChoice
+from nonvacuous.bounds.choice import InequalityChoice
+from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality
 from nonvacuous.core.devices import DeviceList, Devices
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import fingerprint

@@ -22,7 +22,7 @@ from nonvacuous.proof.network import Network
 from nonvacuous.proof.posterior import Block, Posterior, root
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
-from nonvacuous.risks.risk import Outputs
+from nonvacuous.risks.smoothing import Outputs
 from nonvacuous.training import features
 from nonvacuous.training.rectifier import Rectifier, rectified_moments, rectifier_of
 

@@ -10,14 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.bounds.inequality import (
-    DEFAULT_DELTA,
-    MIN_EXAMPLES,
-    Constants,
-    InequalityChoice,
-    Setting,
-    as_inequality,
-)
+from nonvacuous.bounds.choice import InequalityChoice, as_inequality
+from nonvacuous.bounds.inequality import DEFAULT_DELTA, MIN_EXAMPLES, Constants, Setting
 from nonvacuous.bounds.relaxations import INEQUALITIES, catoni
 from nonvacuous.core.errors import DivergenceError, InputError, check_choice, check_count
 from nonvacuous.core.randomness import stream
@@ -32,8 +26,9 @@ from nonvacuous.proof.network import Network, trace_on
 from nonvacuous.proof.posterior import LOG_RATIO_LIMIT, Block, Posterior, Slot
 from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.proof.sampler import layers_under
-from nonvacuous.risks.risk import Outputs, Risk
-from nonvacuous.risks.zero_one import ERROR, cross_entropy_in_bits, on_known_classes
+from nonvacuous.risks.risk import Risk
+from nonvacuous.risks.smoothing import Outputs, cross_entropy_in_bits, on_known_classes
+from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.training.basis import Eigenbasis, spread_rows
 from nonvacuous.training.coordinates import (
     Coordinates,

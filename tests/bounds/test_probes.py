@@ -12,7 +12,7 @@ import scipy.stats
 
 import nonvacuous as nv
 from nonvacuous.bounds import relaxations
-from nonvacuous.bounds.inequality import chosen_inequality
+from nonvacuous.bounds.choice import chosen_inequality
 from tests.support import ROOT, SMALL
 
 KEY = jax.random.key(0)

@@ -11,7 +11,7 @@ from scipy import stats
 import nonvacuous as nv
 from nonvacuous import risks
 from nonvacuous.risks.registry import stored_risk
-from nonvacuous.risks.risk import Outputs
+from nonvacuous.risks.smoothing import Outputs
 
 COSTS = [[0, 1, 2], [7, 0.5, 3], [4, 9, 0]]
 BUILT_IN = [
@@ -94,8 +94,6 @@ def test_an_own_loss_is_clipped_to_its_range():
     "function",
     [
         lambda outputs, y: outputs[y],
-        lambda outputs, y: outputs[jnp.arange(len(y)), y],
-        lambda outputs, y: jnp.where(y == 1, outputs[:, 1], outputs[:, 0]),
         # On a whole batch, this would subtract the other examples' mean.
         lambda outputs, y: outputs[y] + 9 * (y - jnp.mean(y)),
     ],
@@ -104,7 +102,10 @@ def test_an_own_loss_sees_one_example_at_a_time(function):
     assert clipped(risks.custom(function, 9), [[1, 2], [3, 4], [5, 6]], [1, 0, 1]).tolist() == [2, 3, 6]
 
 
-@pytest.mark.parametrize("function", [lambda outputs, y: outputs, lambda outputs, y: np.exp(outputs[0])])
+@pytest.mark.parametrize(
+    "function",
+    [lambda outputs, y: outputs, lambda outputs, y: np.exp(outputs[0]), lambda outputs, y: outputs[:, 0]],
+)
 def test_an_own_loss_that_gives_no_number_is_named(function):
     with pytest.raises(nv.InputError, match="'mine' must give one number"):
         risks.custom(function, 1, name="mine").targets((None, [0, 1]), 2, 2)

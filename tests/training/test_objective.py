@@ -10,8 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 import nonvacuous as nv
 from nonvacuous.recipes.paper import PAPER
-from nonvacuous.risks.risk import Outputs
-from nonvacuous.risks.zero_one import smoothed_error
+from nonvacuous.risks.smoothing import Outputs, smoothed_error
 from tests.support import SMALL, blobs
 
 KEY = jax.random.key(0)

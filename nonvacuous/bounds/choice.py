@@ -1,13 +1,43 @@
-"""Trying a user's inequality at fixed points, against rules that every valid one keeps. It is no proof."""
+"""What an argument `inequality=` stands for, and the probes that a user's own inequality must pass.
+
+The probes try it at fixed points, against rules that every valid inequality keeps. They are no proof.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 from scipy.special import betainccinv
 
-from nonvacuous.core.errors import InputError
+from nonvacuous.bounds.inequality import Inequality, OfComplexity, Setting
+from nonvacuous.core.errors import InputError, check_choice, name_characters
+
+InequalityChoice = str | Inequality | Callable[[jax.Array, jax.Array], jax.Array]
+"""A built-in inequality's name, an `Inequality`, or a function (error, c) of PAC-Bayes-kl's complexity."""
+
+
+def chosen_inequality(choice: InequalityChoice, built_in: Mapping[str, Inequality]) -> Inequality:
+    """The inequality to certify with. A user's own must pass the probes."""
+    inequality = as_inequality(choice, built_in)
+    if not inequality.is_theorem:
+        _check_rules(inequality)
+    return inequality
+
+
+def as_inequality(choice: InequalityChoice, built_in: Mapping[str, Inequality]) -> Inequality:
+    """The inequality to train on. Training may use any formula, so it is not probed."""
+    if callable(choice):
+        name = name_characters(getattr(choice, "__name__", type(choice).__name__))[:50]
+        return OfComplexity(f"own {name}".strip(), choice)
+    if not isinstance(choice, Inequality):
+        check_choice("inequality", choice, built_in)
+        return built_in[choice]
+    namesake = built_in.get(choice.name, built_in.get(choice.name.lower()))
+    if namesake is not None and namesake.at_beta(choice.fixed_beta) != choice:
+        raise InputError(f"A built-in inequality is named {choice.name!r}. Give yours another name.")
+    return choice
 
 
 class Probe(NamedTuple):
@@ -37,14 +67,24 @@ _VALUES: dict[str, tuple[Any, ...]] = {
 _TOLERANCE = 3e-6
 
 
-def check_rules(name: str, bound: Callable[[Probe], float]) -> None:
+def _check_rules(inequality: Inequality) -> None:
     """Refuse an inequality that breaks a rule at any of the probes."""
     probes = itertools.starmap(Probe, itertools.product(*_VALUES.values()))
-    bounds = {probe: min(bound(probe), 1.0) for probe in probes}
+    bounds = {probe: _bound_at(inequality, probe) for probe in probes}
     rules = (_reads_its_arguments, _stays_above_the_binomial_limit, _rises_with_the_error, _charges_its_nats)
     for rule in rules:
-        if fault := next(rule(bounds), None):
-            raise InputError(f"The inequality {name!r} is no bound: {fault}.")
+        fault = next(rule(bounds), None)
+        if fault:
+            raise InputError(f"The inequality {inequality.name!r} is no bound: {fault}.")
+
+
+def _bound_at(inequality: Inequality, probe: Probe) -> float:
+    """The bound, or NaN where `certify` would refuse it. A valid formula need not be defined everywhere."""
+    try:
+        bound = inequality.bound(probe.error, probe.nats + inequality.cost, Setting(probe.n, probe.delta))
+    except InputError:
+        return math.nan
+    return min(float(bound), 1.0)
 
 
 def _reads_its_arguments(bounds: Bounds) -> Iterator[str]:
@@ -80,10 +120,10 @@ def _rises_with_the_error(bounds: Bounds) -> Iterator[str]:
 
 
 def _charges_its_nats(bounds: Bounds) -> Iterator[str]:
-    delta, divided = _VALUES["delta"]
+    delta, divided_delta = _VALUES["delta"]
     for error, n in itertools.product(_VALUES["error"], _VALUES["n"]):
         by_nats = bounds[Probe(error, _STEP, n, delta)]
-        by_delta = bounds[Probe(error, 0.0, n, divided)]
+        by_delta = bounds[Probe(error, 0.0, n, divided_delta)]
         if by_nats < by_delta - _TOLERANCE:
             yield (
                 f"at {Probe(error, 0.0, n, delta)}, adding {_STEP:g} nats gives {by_nats:g}, which is less "
