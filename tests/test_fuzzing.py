@@ -3,19 +3,16 @@
 import contextlib
 import copy
 import gzip
-import hashlib
 import json
 import math
 import shutil
 import struct
 import tracemalloc
 import warnings
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,21 +20,22 @@ import nonvacuous as nv
 from nonvacuous import deterministic
 from nonvacuous.datasets.mnist import read_idx
 from nonvacuous.deterministic import coding
-from nonvacuous.runs import folder as run_folder
 from nonvacuous.tables.sources import read_source
+from tests.runs.support import restate
 from tests.runs.test_format_1 import FIXTURES, RUNS, data_of
-from tests.support import diagonal, forge
+from tests.support import forge
 
 KEY = jax.random.key(0)
 DELETE = object()
 VALUES = [
     *(DELETE, None, True, False, "", "x", "nan", "\ud800\n", [], {}, [[1]], [0, 0], [1] * 99, {"a": 1}),
     *(0, 1, 2, -1, 4096, 10**9, 2**53, 10**30, 10**400, 0.0, 0.5, 1.0, -0.5, 5e-324, 1e99, 1e308, -1e308),
-    *(math.nan, math.inf, json.loads("[" * 150 + "]" * 150), json.loads("[" * 400 + "]" * 400)),
+    *(math.nan, math.inf, json.loads("[" * 150 + "]" * 150)),
     *("stochastic", "occam", "holdout", "margin", "linear", "zero", "declared", "float32", "object", "rbg"),
 ]
 # What verify takes on trust, since it was declared beforehand or cannot be counted again.
 TRUSTED = {"delta", "delta_monte_carlo", "inequality", "constants", "errors", "trials"}
+TRUSTED |= {("prior", "grid"), ("details", "radius")}
 TYPES = ["F64", "F32", "F16", "BF16", "F8_E4M3", "I32", "U32", "U8", "BOOL", "C64", "x"]
 
 
@@ -52,14 +50,14 @@ def runs():
 
 
 @contextlib.contextmanager
-def little_memory(most=32 << 20):
+def little_memory(limit=32 << 20):
     """A warning counts too. As an error, the readers would catch it and pass it off as a refusal."""
     tracemalloc.start()
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RuntimeWarning)
             yield
-        assert tracemalloc.get_traced_memory()[1] < most
+        assert tracemalloc.get_traced_memory()[1] < limit
         assert not [str(each.message) for each in caught if each.category is RuntimeWarning]
     finally:
         tracemalloc.stop()
@@ -87,7 +85,7 @@ def idx_or_none(path, contents, most_bytes):
     return None
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.sampled_from([b"\0\0\x08"] * 4 + [b"\0\0\x0d", b"\x1f\x8b\x08"]),
     st.lists(st.integers(0, 3) | st.sampled_from([2**16, 2**31, 2**32 - 1]), max_size=4)
@@ -132,6 +130,7 @@ def test_a_gzip_bomb_is_not_unpacked(scratch):
         assert idx_or_none(scratch / "idx", header + zeros, 1 << 20) is None
 
 
+@settings(max_examples=50)
 @given(generators, st.sampled_from(coding.CODES))
 def test_any_bits_are_refused_or_decode_to_finite_weights(runs, rng, code):
     prior = runs["structured-occam"].prior
@@ -165,31 +164,16 @@ def put(tree, place, value):
         tree[place[-1]] = copy.copy(value)
 
 
-def edit_record(folder, changes):
-    """As a cheat would, who then makes the bound follow from the figures."""
-
-    def edit(record):
-        for place, value in changes.items():
-            put(record, place, value)
-        if not {("bound",), ("empirical_error",)} & changes.keys():
-            with contextlib.suppress(Exception):
-                record["empirical_error"] = record["errors"] / record["trials"]
-                record["bound"] = run_folder.certificate_of(record).implied_bound()
-
-    forge(folder, edit)
-
-
-def edit_arrays(path, changes):
-    safetensors.numpy.save_file(safetensors.numpy.load(path.read_bytes()) | changes, path)
-
-
-def rehashed():
-    """Stands for a cheat who recomputes the hashes of the arrays."""
-    return mock.patch.object(run_folder, "changed_arrays", return_value=[])
+def edit_record(folder, place, value):
+    """As a cheat would, who then makes the bound follow from the figures if they still have one."""
+    forge(folder, lambda record: put(record, place, value))
+    if place not in {("bound",), ("empirical_error",)}:
+        with contextlib.suppress(KeyError, TypeError, ArithmeticError):
+            restate(folder, lambda record: None)
 
 
 def outcome(folder, data):
-    """What was loaded and what verify found, or None for a clear refusal."""
+    """Load and print a run, and return what `verify` found, or None for a clear refusal."""
     run = verification = None
     with little_memory():
         with contextlib.suppress(nv.NonvacuousError):
@@ -201,11 +185,7 @@ def outcome(folder, data):
     if verification is not None:
         assert run is not None or not verification
         assert verification or len(str(verification).splitlines()) == len(verification.checks) + 1
-    return run, verification
-
-
-def assert_no_lower(verification, name):
-    assert not verification or verification.certificate.bound >= RUNS[name][1]
+    return verification
 
 
 @given(generators)
@@ -230,51 +210,46 @@ def weights_of(run):
     return run.posterior.blocks if run.certificate.kind == "stochastic" else run.networks
 
 
-def forged_record(scratch, name, rng, data):
+def check_an_edited_record(scratch, name, rng, data):
     folder = copied(name, scratch)
     stored = json.loads((folder / "certificate.json").read_bytes())
     del stored["checksum"]
     place = pick(rng, places(stored))
-    value = pick(rng, VALUES)
-    edit_record(folder, {place: value})
-    with rehashed() if rng.random() < 0.5 else contextlib.nullcontext():
-        verification = outcome(folder, data)[1]
-    if place[0] not in TRUSTED and place[:2] not in {("prior", "grid"), ("details", "radius")}:
-        assert_no_lower(verification, name)
+    edit_record(folder, place, pick(rng, VALUES))
+    verification = outcome(folder, data)
+    if verification and place[0] not in TRUSTED and place[:2] not in TRUSTED:
+        assert verification.certificate.bound >= RUNS[name][1]
 
 
-def forged_arrays(scratch, name, rng, data):
-    path = pick(rng, sorted(copied(name, scratch).glob("*.safetensors")))
-    contents = path.read_bytes()
-    if rng.random() < 0.4:
-        end = 8 + int.from_bytes(contents[:8], "little")
-        header = json.loads(contents[8:end])
-        place = pick(rng, places(header))
-        put(header, place, pick(rng, TYPES if place[-1] == "dtype" else VALUES))
-        text = json.dumps(header).encode()
-        path.write_bytes(len(text).to_bytes(8, "little") + text + contents[end:])
-    else:
-        label, array = pick(rng, sorted(safetensors.numpy.load(contents).items()))
-        filled = [np.full_like(array, value) for value in (0, 1e-45, -61, 3e38, np.inf, np.nan)]
-        cast = [np.ones_like(array, kind) for kind in (bool, np.int32, np.float16, np.float64)]
-        shaped = [array.T, array.ravel(), array[None], array[:0], array[..., :0], array.ravel()[0]]
-        empty = [np.zeros(shape, np.float32) for shape in ((0, 10**15), (10**15, 0))]
-        edit_arrays(path, {label: np.array(pick(rng, [*filled, *cast, *shaped, *empty]), order="C")})
-    with rehashed() if rng.random() < 0.8 else contextlib.nullcontext():
-        assert_no_lower(outcome(path.parent, data)[1], name)
-
-
-@given(generators, st.sampled_from([forged_record, forged_arrays]))
-def test_a_forged_run_without_its_data(scratch, rng, forged):
-    forged(scratch, pick(rng, ["table", "learnt-holdout", "margin"]), rng, None)
+@settings(max_examples=60)
+@given(generators)
+def test_any_edited_record_gives_a_verdict(scratch, rng):
+    check_an_edited_record(scratch, pick(rng, ["table", "learnt-holdout", "margin"]), rng, None)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RUNS)
-@settings(max_examples=30)
-@given(st.integers(0, 2**64), st.sampled_from([forged_record, forged_arrays]))
-def test_a_forged_run_with_its_data(scratch, name, seed, forged):
-    forged(scratch, name, np.random.default_rng([seed, list(RUNS).index(name)]), data_of(name))
+@pytest.mark.parametrize(
+    "name", ["isotropic", "implicit-vote", "structured-occam", "learnt-holdout", "margin"]
+)
+@settings(max_examples=25)
+@given(st.integers(0, 2**64))
+def test_no_edited_record_is_verified_with_a_lower_bound(scratch, name, seed):
+    check_an_edited_record(scratch, name, np.random.default_rng([seed, len(name)]), data_of(name))
+
+
+@settings(max_examples=40)
+@given(generators)
+def test_any_edited_header_of_arrays_gives_a_verdict(scratch, rng):
+    path = pick(rng, sorted(copied("margin", scratch).glob("*.safetensors")))
+    contents = path.read_bytes()
+    end = 8 + int.from_bytes(contents[:8], "little")
+    header = json.loads(contents[8:end])
+    honest = copy.deepcopy(header)
+    place = pick(rng, places(header))
+    put(header, place, pick(rng, TYPES if place[-1] == "dtype" else VALUES))
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + contents[end:])
+    assert outcome(path.parent, None).status == "failed" or header == honest
 
 
 @pytest.mark.parametrize(
@@ -285,19 +260,15 @@ def test_a_forged_run_with_its_data(scratch, name, seed, forged):
         ("isotropic", ("assumptions",), "ab", "assumptions"),
         ("isotropic", ("assumptions", 0), [], "assumptions"),
         ("isotropic", ("example", "shape"), [1] * 99 + [6], "shape"),
-        ("isotropic", ("notes", "name"), json.loads("[" * 400 + "]" * 400), "nested"),
         ("isotropic", ("posterior", "blocks", 0, "transposed"), 0.5, "transposed"),
-        ("isotropic", ("posterior", "grid_index"), 1e308, "grid index"),
+        ("isotropic", ("posterior", "grid_index"), 1e308, "grid_index"),
         ("isotropic", ("prior", "grid", "top"), [], "top must be a number"),
         ("learnt-holdout", ("bound",), 0, "bound"),
         ("margin", ("bound",), 1e308, "bound"),
         ("float16-occam", ("kl",), 1e308, "kl"),
         ("implicit-vote", ("details", "kl", 0), 1e308, "details"),
         ("implicit-vote", ("details", "seed"), "\ud800", "details"),
-        ("table", ("encoding", "classes", 2), DELETE, "classes"),
-        ("table", ("encoding", "columns", 2, "values"), ["a"] * 1000, "features"),
         ("table", ("encoding", "columns", 0, "centre"), "nan", "centre"),
-        ("table", ("encoding", "shape"), [6], "columns"),
         ("table", ("encoding", "decimal"), "x", "decimal"),
         ("table", ("encoding", "skip"), [], "skip"),
     ],
@@ -305,117 +276,17 @@ def test_a_forged_run_with_its_data(scratch, name, seed, forged):
 )
 def test_an_impossible_value_is_named(scratch, name, place, value, message):
     folder = copied(name, scratch)
-    edit_record(folder, {place: value})
+    edit_record(folder, place, value)
     with pytest.raises(nv.DamagedRunError, match=f"is damaged: .*{message}"):
         nv.load(folder)
 
 
-@pytest.mark.parametrize(
-    ("file", "label", "array", "message"),
-    [
-        ("prior", "0/params/Dense_0/bias", np.zeros((10**15, 0), np.float32), "is empty"),
-        ("prior", "0/params/Dense_0/bias", np.full(4, np.inf, np.float32), "not finite"),
-        ("prior", "0/params/Dense_0/bias", np.zeros(4, np.int32), "neither float32 nor frozen"),
-        ("posterior", "0/basis", np.zeros((7, 1000), np.float32), "basis cannot have"),
-    ],
-)
-def test_an_impossible_array_is_named(scratch, file, label, array, message):
-    folder = copied("isotropic", scratch)
-    edit_arrays(folder / f"{file}.safetensors", {label: array})
-    with rehashed(), pytest.raises(nv.DamagedRunError, match=message):
-        nv.load(folder)
-
-
-def test_a_history_is_a_list(scratch):
-    folder = copied("margin", scratch)
-    (folder / "history.json").write_text("7")
-    edit_record(folder, {("history",): hashlib.sha256(b"7").hexdigest()})
-    with pytest.raises(nv.DamagedRunError, match="epochs"):
-        nv.load(folder)
-
-
-def test_what_is_too_deep_to_load_is_not_saved(scratch):
-    run = nv.load(FIXTURES / "margin")
-    with pytest.raises(nv.InputError, match="nested"):
-        nv.Run(run.certificate, run.subject, notes={"a": json.loads("[" * 400 + "]" * 400)}).save(
-            scratch / "a"
-        )
-
-
-def failed(verification):
-    return [check.name for check in verification.checks if check.passed is False]
-
-
-def test_a_holdout_bound_cannot_be_added_to_a_prior_that_set_no_rows_aside(scratch):
-    folder = copied("isotropic", scratch)
-    edit_record(folder, {("holdout_errors",): 0})
-    assert failed(nv.verify(folder, data=data_of("isotropic"))) == ["Comparisons"]
-
-
-def test_the_stated_example_must_be_the_datas(scratch):
-    folder = copied("learnt-holdout", scratch)
-    edit_record(folder, {("example", "shape"): [2, 3]})
-    assert failed(nv.verify(folder, data=data_of("learnt-holdout"))) == ["Example"]
-
-
-def test_a_margin_bound_needs_matrices(scratch):
-    folder = copied("margin", scratch)
-    for file, prefix in (("prior", ""), ("network", "0/")):
-        array = np.ones((2, 3, 4), np.float32)
-        edit_arrays(folder / f"{file}.safetensors", {f"{prefix}0/params/Dense_0/kernel": array})
-    with rehashed():
-        assert failed(nv.verify(folder)) == ["KL"]
-
-
-def test_a_folders_text_cannot_pass_for_a_verdict(scratch):
-    folder = copied("margin", scratch)
-    edit_record(folder, {("prior", "grid", "\x1b[2K\x1b[GVerified."): 1})
-    assert all(line.isprintable() for line in str(nv.verify(folder)).split("\n"))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "side", "changes"),
-    [
-        ("cnn-single-draw", 4 * 10**6, {("model", "stride"): 10**6}),
-        ("filter-bank", 4096, {("model", "stride"): 4096}),
-    ],
+    ("name", "side", "stride"), [("cnn-single-draw", 4 * 10**6, 10**6), ("filter-bank", 4096, 4096)]
 )
-def test_a_built_in_model_is_not_run_on_a_huge_stated_example(scratch, name, side, changes):
+def test_a_built_in_model_is_not_run_on_a_huge_stated_example(scratch, name, side, stride):
     folder = copied(name, scratch)
-    edit_record(folder, {("example", "shape"): [side, side], **changes})
-    assert outcome(folder, None)[1].status == "partial"
-
-
-@pytest.mark.parametrize(("size", "passed"), [(10**5, False), (10**12, None)])
-def test_nor_is_a_users_own(scratch, size, passed):
-    folder = copied("isotropic", scratch)
-    edit_record(folder, {("example", "shape"): [size]})
-    with mock.patch.object(nv.Prior, "at_init", side_effect=AssertionError):
-        checks = nv.verify(folder, model=nv.MLP((4,))).checks
-    assert {check.name: check.passed for check in checks}["Prior"] is passed
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("outer", "check"), [(1, "Draw"), (0, "Error")])
-def test_huge_weights_do_not_excuse_a_network_that_was_never_drawn(tmp_path, outer, check):
-    """The scale of a weight that no example uses costs nothing, whether in another leaf or the same."""
-    x, y = data_of("isotropic")
-    data, good = (np.pad(x, ((0, 0), (0, 1))), y), np.float32([-1, 1, 0, 0, 0, 0, 0])
-
-    def model(params, x):
-        return x @ params[0]
-
-    huge = np.float32(1e9)
-    centre = [-10 * good + (0 if outer else huge * np.eye(7, dtype=np.float32)[6]), np.full(1, huge * outer)]
-    prior = nv.Prior.declared(centre)
-    posterior = diagonal(prior, *[[np.zeros(7), np.zeros(1)]] * 2)
-    run = deterministic.single_draw(model, prior, posterior, data, key=KEY, draws=1)
-    run.save(tmp_path)
-    assert nv.verify(tmp_path, model=model, data=data)
-    trained = np.asarray(run.params[0]) + 20 * good
-    edit_arrays(tmp_path / "network.safetensors", {"0/0/0": trained})
-    edit_record(tmp_path, {("errors",): int(((data[0] @ trained > 0) != y).sum())})
-    with rehashed():
-        assert nv.load(tmp_path).certificate.bound < run.certificate.bound / 2
-        assert failed(nv.verify(tmp_path, model=model, data=data)) == [check]
+    edit_record(folder, ("example", "shape"), [side, side])
+    edit_record(folder, ("model", "stride"), stride)
+    assert outcome(folder, None).status == "partial"

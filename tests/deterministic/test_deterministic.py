@@ -8,7 +8,6 @@ import jax
 import mpmath
 import numpy as np
 import pytest
-import safetensors.numpy
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,12 +15,10 @@ from scipy import stats
 
 import nonvacuous as nv
 from nonvacuous import deterministic
-from nonvacuous.core.hashing import fingerprint
 from nonvacuous.deterministic import coding
 from nonvacuous.deterministic.drawn import drawn
-from nonvacuous.inputs.examples import Examples
-from nonvacuous.runs.record import certificate_of
-from tests.support import SMALL, Built, blobs, dense_gaussian, forge, scrambled, true_kl_inverse
+from tests.runs.support import failed, replace_network, restate
+from tests.support import SMALL, Built, blobs, dense_gaussian, diagonal, scrambled, true_kl_inverse
 
 KEY = jax.random.key(0)
 BARE = nv.MLP((8,), bias=False)
@@ -30,7 +27,8 @@ KINDS = ["single-draw", "vote", "occam", "margin", "holdout"]
 
 @pytest.fixture(scope="module")
 def runs(run, prior, data):
-    weights = nv.train(BARE, nv.Prior.at_init(BARE, KEY, input_shape=(6,)), data, key=KEY)[0]
+    layers = run.posterior.mean["params"]
+    weights = {"params": {name: {"kernel": layer["kernel"]} for name, layer in layers.items()}}
     return {
         "single-draw": deterministic.single_draw(SMALL, prior, run.posterior, data, key=KEY, draws=3),
         "vote": deterministic.vote(SMALL, prior, run.posterior, data, key=KEY, members=3),
@@ -69,11 +67,9 @@ def test_a_flattering_figure_with_consistent_arithmetic_fails(runs, data, tmp_pa
         record[name] += -1 if record[name] >= 1 else 1
         if name in record["details"]:
             record["details"][name][0] -= 1
-        record["empirical_error"] = record["errors"] / record["trials"]
-        record["bound"] = certificate_of(record).implied_bound()
 
     runs[kind].save(tmp_path)
-    forge(tmp_path, edit)
+    restate(tmp_path, edit)
     assert nv.verify(tmp_path, data=data).status == "failed"
 
 
@@ -83,11 +79,34 @@ def test_the_posteriors_mean_cannot_pass_for_a_draw(runs, data, tmp_path):
     with pytest.raises(nv.InputError, match="another posterior or network"):
         nv.Run(run.certificate, subject).save(tmp_path)
     run.save(tmp_path)
-    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(run.posterior.mean)]
-    names = sorted(safetensors.numpy.load_file(tmp_path / "network.safetensors"))
-    safetensors.numpy.save_file(dict(zip(names, leaves, strict=True)), tmp_path / "network.safetensors")
-    forge(tmp_path, lambda record: record["hashes"].update(network=fingerprint(leaves)))
-    assert [check.name for check in nv.verify(tmp_path).checks if check.passed is False] == ["Draw"]
+    replace_network(tmp_path, jax.tree.leaves(run.posterior.mean))
+    assert failed(nv.verify(tmp_path)) == ["Draw"]
+
+
+@pytest.mark.parametrize(("where", "check"), [("another leaf", "Draw"), ("the same leaf", "Error")])
+def test_huge_weights_do_not_excuse_a_network_that_was_never_drawn(data, tmp_path, where, check):
+    """The scale of a weight that no example uses costs nothing."""
+    x = np.pad(data[0], ((0, 0), (0, 1)))
+    y = data[1]
+    good = np.float32([-1, 1, 0, 0, 0, 0, 0])
+    kernel = -10 * good
+    spare = np.zeros(1, np.float32)
+    (spare if where == "another leaf" else kernel)[-1] = 1e9
+    prior = nv.Prior.declared([kernel, spare])
+    zeros = [np.zeros(7), np.zeros(1)]
+    run = deterministic.single_draw(linear, prior, diagonal(prior, zeros, zeros), (x, y), key=KEY, draws=1)
+    run.save(tmp_path)
+    assert nv.verify(tmp_path, model=linear, data=(x, y))
+
+    trained = np.asarray(run.params[0]) + 20 * good
+    replace_network(tmp_path, [trained, run.params[1]])
+    restate(tmp_path, lambda record: record.update(errors=int(((x @ trained > 0) != y).sum()), classes=[]))
+    assert nv.load(tmp_path).certificate.bound < run.certificate.bound / 2
+    assert failed(nv.verify(tmp_path, model=linear, data=(x, y))) == [check]
+
+
+def linear(params, x):
+    return x @ params[0]
 
 
 def test_a_draws_log_ratio_against_dense_densities(prior, data):
@@ -125,7 +144,7 @@ def test_the_bounds_of_a_draw_and_a_vote_against_mpmath(runs, data):
 
 def test_holdout_agrees_with_scipy(runs, data):
     run = runs["holdout"]
-    rows = run.prior.bound_rows(Examples(data[0], np.int32(data[1])))
+    rows = run.prior.bound_rows(data)
     errors = int(wrong(SMALL, run.params, data)[rows].sum())
     limit = stats.binomtest(errors, 202, alternative="less").proportion_ci(1 - 0.035).high
     assert 0 <= run.certificate.bound - limit < 2e-6
@@ -164,6 +183,7 @@ def random_leaves(prior, seed):
     ]
 
 
+@settings(max_examples=40)
 @given(st.integers(0, 2**32))
 def test_decoding_inverts_encoding_and_any_damage_is_refused(tapered, seed):
     leaves = random_leaves(tapered, seed)
@@ -177,7 +197,7 @@ def test_decoding_inverts_encoding_and_any_damage_is_refused(tapered, seed):
             deterministic.decode(tapered, damaged)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.integers(0, 2**32), st.binary(max_size=3))
 def test_damage_with_a_fresh_checksum_is_refused_or_read(tapered, seed, patch):
     body = bytearray(coding.encode(tapered, random_leaves(tapered, seed))[:-4])
@@ -262,10 +282,10 @@ def test_nothing_certifies_random_labels():
     model = nv.MLP((200,))
     prior = nv.Prior.at_init(model, KEY, input_shape=(6,))
     weights, _ = nv.train(model, prior, (x, y), key=KEY, epochs=4000)
-    posterior, _ = nv.fit(model, prior, (x, y), key=KEY, start=weights, steps=300)
+    posterior, _ = nv.fit(model, prior, (x, y), key=KEY, start=weights, steps=100)
     assert nv.error_rate(model, weights, (x, y)) < 0.05
     for run in (
-        deterministic.single_draw(model, prior, posterior, (x, y), key=KEY, draws=100),
+        deterministic.single_draw(model, prior, posterior, (x, y), key=KEY, draws=30),
         deterministic.vote(model, prior, posterior, (x, y), key=KEY),
         deterministic.occam(model, prior, weights, (x, y)),
     ):

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import nonvacuous as nv
-from nonvacuous.runs.files import FILES
-from tests.support import forge, scrambled
+from tests.support import forge
 
 KEY = jax.random.key(0)
+FILES = ("certificate.json", "history.json", "prior.safetensors", "posterior.safetensors")
 
 
 def contents(folder):
@@ -60,8 +61,8 @@ def test_a_full_disk_leaves_the_old_run(run, folder, monkeypatch):
     assert contents(folder) == before
 
 
-def test_what_cannot_be_saved_is_named(run, data, folder):
-    other = scrambled(nv.MLP((8,)), run.prior, data)
+def test_what_cannot_be_saved_is_named(run, folder):
+    other = dataclasses.replace(run.posterior, blocks=run.posterior.blocks[::-1])
     with pytest.raises(nv.InputError, match="another posterior"):
         nv.Run(run.certificate, other).save(folder / "a")
     with pytest.raises(nv.InputError, match="notes"):
@@ -89,10 +90,18 @@ def test_line_ends_and_a_byte_order_mark_are_no_damage(run, folder):
     assert nv.load(folder).certificate == run.certificate
 
 
-def test_a_second_bound_cannot_hide_in_the_file(folder):
-    path = folder / "certificate.json"
-    path.write_text(path.read_text().replace("{", '{"bound": 0.01,', 1))
-    with pytest.raises(nv.DamagedRunError, match="twice"):
+@pytest.mark.parametrize(
+    ("file", "name", "array", "message"),
+    [
+        ("prior", "0/params/Dense_0/bias", np.zeros((10**15, 0), np.float32), "is empty"),
+        ("prior", "0/params/Dense_0/bias", np.full(8, np.inf, np.float32), "not finite"),
+        ("posterior", "0/basis", np.zeros((7, 1000), np.float32), "basis cannot have"),
+    ],
+)
+def test_an_impossible_array_is_named_before_any_work_on_it(folder, file, name, array, message):
+    path = folder / f"{file}.safetensors"
+    safetensors.numpy.save_file(safetensors.numpy.load(path.read_bytes()) | {name: array}, path)
+    with pytest.raises(nv.DamagedRunError, match=message):
         nv.load(folder)
 
 
@@ -111,7 +120,7 @@ class Pair(NamedTuple):
 
 @pytest.mark.parametrize(
     ("make", "plain"),
-    [(lambda w, b: [{"a/b": w, "a": {"b": (b, None)}}], True), (Pair, False)],
+    [(lambda w, b: [{"a/b": w, "a": {3: (b, None)}}], True), (Pair, False)],
     ids=["plain", "class"],
 )
 def test_any_pytree(tmp_path, data, make, plain):
@@ -120,8 +129,7 @@ def test_any_pytree(tmp_path, data, make, plain):
         return x @ w + b
 
     prior = nv.Prior.at_init(lambda key: make(jax.random.normal(key, (6,)), 0.0), jax.random.PRNGKey(0))
-    posterior = scrambled(model, prior, data)
-    nv.Run(nv.certify(model, prior, posterior, data, key=KEY, trials=1), posterior).save(tmp_path)
+    nv.deterministic.holdout(model, prior, data).save(tmp_path)
     like = None if plain else prior.mean
     assert jax.tree.structure(nv.load(tmp_path, like=like).prior.mean) == jax.tree.structure(prior.mean)
     assert nv.verify(tmp_path, data=data).status == "partial"

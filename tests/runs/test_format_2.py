@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.core.hashing import versions
 from nonvacuous.plots import training_figure
 from nonvacuous.report import report_page
+from tests.runs.support import is_verified_but_for_its_seed
 from tests.support import ROOT
 
 pytestmark = pytest.mark.versions
@@ -58,11 +58,7 @@ def test_each_loads_whole_and_is_saved_again_in_todays_format(name, tmp_path):
 @pytest.mark.parametrize("name", TRUE)
 def test_each_true_one_is_verified_with_its_data(name):
     verification = nv.verify(FIXTURES / name, key=KEY, **TRUE[name][1])
-    assert verification.status != "failed", str(verification)
-    # Other versions may draw another initialisation from a seed. Only that check may then be skipped.
-    same = all(verification.certificate.environment[each] == versions()[each] for each in ("jax", "flax"))
-    skipped = {check.name.split()[-1] for check in verification.checks if not check.passed}
-    assert skipped <= (set() if same else {"Prior"})
+    assert is_verified_but_for_its_seed(verification), str(verification)
     assert shows(verification, TRUE[name][0])
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import nonvacuous as nv
+from tests.runs.support import is_verified_but_for_its_seed
 from tests.support import ROOT
 
 TABLES = ROOT / "tests/fixtures/format-2-tables"
@@ -26,7 +27,7 @@ def test_each_run_verifies_and_predicts_also_after_it_is_saved_again(command, tm
     nv.load(stored).save(tmp_path / "again")
     for folder in (stored, tmp_path / "again"):
         verification = nv.verify(folder, data=TABLES / file, key=jax.random.key(0))
-        assert verification, str(verification)
+        assert is_verified_but_for_its_seed(verification), str(verification)
     status, printed, _ = command("predict", stored, TABLES / file)
     assert (status, len(printed.splitlines())) == (0, 49)
 

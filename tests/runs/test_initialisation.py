@@ -1,9 +1,6 @@
-"""`verify` judges a prior that differs from its seed's by what the difference could do to the bound."""
+"""A prior that equals its seed's initialisation passes. One that is close is skipped, and the rest fail."""
 
-import os
-import re
-import subprocess
-import sys
+import dataclasses
 
 import flax.linen as nn
 import jax
@@ -11,102 +8,60 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous import deterministic
-from tests.support import diagonal
+from tests.runs.support import failed, skipped
+from tests.support import SMALL, forge
 
 pytestmark = pytest.mark.versions
 
-KEY = jax.random.key(0)
-MODEL = nn.Dense(1, use_bias=False)
+
+def save_moved(prior, move, data, folder, model=SMALL):
+    """Certify a prior whose mean is not quite its seed's."""
+    moved = prior.resealed(mean=jax.tree.map(move, prior.mean))
+    nv.deterministic.holdout(model, moved, data).save(folder)
 
 
-def nudged(prior, by):
-    """The prior as another processor might draw it."""
-    return prior.resealed(mean=jax.tree.map(lambda leaf: leaf * np.float32(1 + by), prior.mean))
-
-
-def verified(prior, data, folder, shift=1.0):
-    posterior = diagonal(prior, [np.full((6, 1), shift)], [np.zeros((6, 1))], index=1)
-    nv.Run(nv.certify(MODEL, prior, posterior, data, key=KEY, trials=1), posterior).save(folder)
-    return nv.verify(folder, model=MODEL, data=data, key=KEY), posterior
-
-
-@pytest.mark.parametrize(
-    ("by", "log_variance", "status"),
-    [(1e-5, -4, "verified"), (1e-3, 2, "verified"), (1e-5, -24, "partial"), (1e-2, -8, "failed")],
-)
-def test_a_difference_is_priced_in_nats(data, tmp_path, by, log_variance, status):
-    grid = nv.VarianceGrid(top=log_variance + 1, step=1, size=1)
-    honest = nv.Prior.at_init(MODEL, KEY, input_shape=(6,), grid=grid)
-    verification, posterior = verified(nudged(honest, by), data, tmp_path)
+@pytest.mark.parametrize("model", [None, SMALL], ids=["rebuilt", "given"])
+@pytest.mark.parametrize(("by", "status"), [(0, "verified"), (1e-6, "partial"), (1e-3, "failed")])
+def test_equal_passes_close_is_partial_and_the_rest_fails(prior, data, tmp_path, model, by, status):
+    save_moved(prior, lambda leaf: leaf * np.float32(1 + by), data, tmp_path)
+    verification = nv.verify(tmp_path, model=model, data=data)
     assert verification.status == status
-    if status != "failed":
-        mean, centre = (np.float64(each["params"]["kernel"]) for each in (posterior.mean, honest.mean))
-        true_kl = np.sum((mean - centre) ** 2) / np.exp(log_variance) / 2
-        (price,) = re.findall(r"worth (\S+) nats", str(verification))
-        # The price takes the difference's two terms at their worse signs.
-        moved = np.sum((np.float64(posterior.prior.mean["params"]["kernel"]) - centre) ** 2)
-        worst = moved / np.exp(log_variance) / 2
-        worst += abs(true_kl - posterior.kl() - worst)
-        assert float(price) == pytest.approx(worst, rel=0.1)
+    assert failed(verification) + skipped(verification) == ([] if by == 0 else ["Prior"])
 
 
-def amplified(x):
-    """Its frozen arrays are drawn equal, so all that it computes comes from their difference."""
-    same = {"use_bias": False, "kernel_init": nn.initializers.ones}
-    difference = nn.Dense(1, name="frozen", **same)(x) - nn.Dense(1, name="twin", **same)(x)
-    return 1e7 * difference + nn.Dense(1, use_bias=False, name="head")(x)
+def test_an_array_that_should_be_0_has_no_rounding(data, tmp_path):
+    model = nn.Dense(1, kernel_init=nn.initializers.zeros)
+    prior = nv.Prior.at_init(model, jax.random.key(0), input_shape=(6,))
+    save_moved(prior, lambda leaf: leaf + np.float32(5e-8), data, tmp_path, model)
+    assert failed(nv.verify(tmp_path, model=model)) == ["Prior"]
 
 
-class Amplified(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        return amplified(x)
+def test_other_weights_under_another_version_of_jax_are_never_verified(prior, data, tmp_path):
+    save_moved(prior, lambda leaf: leaf + 1, data, tmp_path)
+    forge(tmp_path, lambda record: record["environment"].update(jax="0.1.0"))
+    verification = nv.verify(tmp_path, data=data)
+    assert (verification.status, skipped(verification)) == ("partial", ["Prior"])
+    assert "try JAX 0.1.0" in str(verification)
 
 
-def test_what_passes_for_rounding_in_frozen_weights_must_not_be_what_lowers_the_error(data, tmp_path):
-    honest = nv.Prior.at_init(Amplified(), KEY, input_shape=(6,), frozen=["frozen", "twin"])
-    layers = honest.mean["params"]
-    trained = {"kernel": layers["frozen"]["kernel"] + np.float32([[-2e-5], [2e-5], [0], [0], [0], [0]])}
-    prior = honest.resealed(mean={"params": layers | {"frozen": trained}})
-    objective = nv.objective(Amplified(), prior, data, basis=None)
-    posterior = objective.posterior(*objective.init())
-    certificate = nv.certify(Amplified(), prior, posterior, data, key=KEY, trials=1)
-    assert certificate.bound < 0.2
-    nv.Run(certificate, posterior).save(tmp_path)
-    verification = nv.verify(tmp_path, model=Amplified(), data=data, key=KEY)
-    assert [check.name for check in verification.checks if not check.passed] == [
-        "Error from the redrawn prior"
-    ]
+def test_trained_weights_passed_off_as_an_initialisation_fail(run, data, tmp_path):
+    key = jax.random.key(0)
+    prior = run.prior.resealed(mean=run.posterior.mean)
+    posterior = dataclasses.replace(run.posterior, prior=prior)
+    nv.Run(nv.certify(SMALL, prior, posterior, data, key=key), posterior).save(tmp_path)
+    assert failed(nv.verify(tmp_path, data=data, key=key)) == ["Prior"]
 
 
-@pytest.mark.parametrize(("by", "status"), [(1e-6, "verified"), (1e-2, "failed")])
-def test_an_ordinary_network_is_counted_again_from_the_redrawn_prior(data, tmp_path, by, status):
-    prior = nudged(nv.Prior.at_init(MODEL, KEY, input_shape=(6,)), by)
-    weights = jax.tree.map(lambda leaf: leaf + 1, prior.mean)
-    deterministic.occam(MODEL, prior, weights, data).save(tmp_path)
-    verification = nv.verify(tmp_path, model=MODEL, data=data)
-    assert verification.status == status
-    assert ("Error from the redrawn prior" in str(verification)) == (status == "verified")
+def test_a_prior_that_could_not_be_redrawn_is_printed_as_an_assumption(prior, data, tmp_path):
+    nv.deterministic.holdout(SMALL, nv.Prior.declared(prior.mean), data).save(tmp_path)
+    assert skipped(nv.verify(tmp_path, data=data)) == ["Prior"]
+    verification = nv.verify(tmp_path, model=SMALL, data=data)
+    assert verification
+    assert "as its author declared" in str(verification)
 
 
-ORTHOGONAL = """
-import flax.linen as nn, jax, numpy as np, nonvacuous as nv
-model = nn.Sequential([nn.Dense(600, kernel_init=nn.initializers.orthogonal()), nn.relu, nn.Dense(1)])
-prior = nv.Prior.at_init(model, jax.random.key(0), input_shape=(600,))
-data = np.random.default_rng(0).normal(size=(100, 600)), np.arange(100) % 2
-"""
-
-
-@pytest.mark.slow
-def test_an_orthogonal_initialiser_under_another_processors_kernels(tmp_path):
-    save = """
-objective = nv.objective(model, prior, data, basis=None)
-posterior = objective.posterior(*objective.init())
-nv.Run(nv.certify(model, prior, posterior, data, key=prior.key, trials=1), posterior).save("run")
-"""
-    older = os.environ | {"OPENBLAS_CORETYPE": "Nehalem"}
-    subprocess.run([sys.executable, "-c", ORTHOGONAL + save], cwd=tmp_path, env=older, check=True)
-    exec(ORTHOGONAL, here := {})
-    verification = nv.verify(tmp_path / "run", model=here["model"], data=here["data"], key=KEY)
-    assert verification, str(verification)
+@pytest.mark.parametrize(("size", "passed"), [(10**5, False), (10**12, None)])
+def test_a_users_module_is_not_initialised_on_a_huge_stated_example(folder, size, passed):
+    forge(folder, lambda record: record["example"].update(shape=[size]))
+    checks = nv.verify(folder, model=SMALL).checks
+    assert {check.name: check.passed for check in checks}["Prior"] is passed

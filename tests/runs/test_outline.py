@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.runs.record import certificate_of
-from tests.support import RESULTS, ROOT, forge
+from tests.runs.support import restate
+from tests.support import ROOT, forge
 
 RUNS = sorted(path.parent for path in (ROOT / "tests/fixtures/format-1").glob("*/certificate.json"))
 ARRAYS = ("*.safetensors", "*.bin")
@@ -33,26 +33,19 @@ def test_each_file_may_be_absent_and_is_still_checked_when_it_is_alone(run, tmp_
         (folder / path.name).unlink()
 
 
-def uncharged(record):
-    record["selection_cost"] = 0.0
-    record["bound"] = certificate_of(record).implied_bound()
-
-
-def test_absent_damaged_and_false_have_their_own_status_and_words(command, tmp_path):
+def test_absent_damaged_and_false_have_their_own_status_and_words(command, folder):
     def verdict():
         status, printed, _ = command("verify", folder)
         return status, printed.splitlines()[-1]
 
-    folder = without_arrays(RESULTS / "table/tight/T-1200", tmp_path)
+    honest = (folder / "certificate.json").read_bytes()
+    restate(folder, lambda record: record.update(selection_cost=0.0))
+    for path in folder.glob("*.safetensors"):
+        path.unlink()
+    false = (1, "The files are intact, but what the certificate states was found false. Verification failed.")
+    assert verdict() == false
+    (folder / "certificate.json").write_bytes(honest)
     assert verdict() == (3, "Verified only in part.")
-    record = (folder / "certificate.json").read_bytes()
-    for edit in (uncharged, lambda record: record.update(bound=0.1)):
-        forge(folder, edit)
-        assert verdict() == (
-            1,
-            "The files are intact, but what the certificate states was found false. Verification failed.",
-        )
-        (folder / "certificate.json").write_bytes(record)
     damaged = (1, "The folder is damaged, so its certificate could not be checked. Verification failed.")
     (folder / "prior.safetensors").touch()
     assert verdict() == damaged

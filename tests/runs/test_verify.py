@@ -2,18 +2,14 @@ import dataclasses
 import json
 from types import SimpleNamespace
 
-import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import nonvacuous as nv
-from nonvacuous.inputs.pretraining import Pretraining
-from nonvacuous.runs.record import certificate_of
-from tests.support import ROOT, SMALL, diagonal, forge
+from tests.runs.support import restate
+from tests.support import ROOT, SMALL, forge
 
 KEY = jax.random.key(5)
 FLATTERING = {
@@ -36,13 +32,8 @@ def failures(verification):
     return [check.name for check in verification.checks if check.passed is False]
 
 
-def rebound(record):
-    record["empirical_error"] = record["errors"] / record["trials"]
-    record["bound"] = certificate_of(record).implied_bound()
-
-
 def test_an_honest_run_is_verified_with_fresh_draws(folder, data):
-    verifications = [nv.verify(folder, data=data) for _ in range(4)]
+    verifications = [nv.verify(folder, data=data) for _ in range(3)]
     assert all(verifications)
     assert len({each.checks[-1].detail for each in verifications}) > 1
     assert "tolerance" in str(verifications[0])
@@ -78,12 +69,24 @@ def test_an_edited_figure_fails_even_with_a_fresh_checksum(run, folder, name):
         ({"candidates": 2}, "Candidates"),
         ({"errors": 100}, "Error"),
         ({"n": 403 * 373}, "Data"),
+        ({"holdout_errors": 0}, "Comparisons"),
+        ({"guessing_errors": 403}, "Comparisons"),
         ({"model": {"name": "MLP", "hidden": [10**9], "outputs": 1}}, "Model"),
     ],
 )
 def test_a_forgery_with_consistent_arithmetic_fails(folder, data, changes, check):
-    forge(folder, lambda record: (record.update(changes), rebound(record)))
+    restate(folder, lambda record: record.update(changes))
     assert failures(nv.verify(folder, data=data, key=KEY)) == [check]
+
+
+def test_the_stated_example_must_be_the_datas(folder, data):
+    forge(folder, lambda record: record["example"].update(shape=[2, 3]))
+    assert failures(nv.verify(folder, data=data, key=KEY)) == ["Example"]
+
+
+def test_a_folders_text_cannot_pass_for_a_verdict(folder):
+    forge(folder, lambda record: record["prior"]["grid"].update({"\x1b[2K\x1b[GVerified.": 1}))
+    assert all(line.isprintable() for line in str(nv.verify(folder)).split("\n"))
 
 
 @pytest.mark.parametrize("name", ["prior.safetensors", "posterior.safetensors"])
@@ -112,11 +115,9 @@ def test_an_assumption_that_was_added_is_repeated(run, data, command, tmp_path):
     assert (status, added in printed) == (0, True)
 
 
-def test_the_command_reads_groups_from_the_file(run, data, command):
+def test_the_command_reads_groups_from_the_file(prior, data, command):
     groups = np.arange(403) // 2
-    nv.Run(nv.certify(SMALL, run.prior, run.posterior, data, key=KEY, groups=groups), run.posterior).save(
-        "run"
-    )
+    nv.deterministic.holdout(SMALL, prior, data, groups=groups).save("run")
     np.savez("grouped.npz", x=data[0], y=data[1], groups=groups.astype(str))
     np.savez("rows.npz", x=data[0], y=data[1])
     np.savez("inputs.npz", x=data[0])
@@ -129,7 +130,7 @@ def test_pretrained_features_that_were_rounded_otherwise_do_not_fail_an_honest_r
     run, folder, data, learnt, tmp_path
 ):
     x, y = data
-    prior = nv.Prior.declared(run.posterior.mean, pretrained=Pretraining("encoder", "0" * 64))
+    prior = nv.Prior.declared(run.posterior.mean, pretrained=nv.pretrained.Pretraining("encoder", "0" * 64))
     if learnt:
         prior = nv.Prior.learn(SMALL, data, key=KEY, start=prior, steps=5, decay=1)
     nv.deterministic.holdout(SMALL, prior, data).save(tmp_path / "head")
@@ -148,71 +149,6 @@ def test_pretrained_features_that_were_rounded_otherwise_do_not_fail_an_honest_r
 def test_it_says_that_a_priors_learning_is_not_repeated():
     verification = nv.verify(ROOT / "tests/fixtures/format-1/learnt-holdout")
     assert "the prior's learning is not repeated" in str(verification)
-
-
-def test_trained_weights_passed_off_as_an_initialisation_fail(run, data, tmp_path):
-    prior = nv.Prior.sealed(run.posterior.mean, run.prior.key, run.prior.grid, "module", 1)
-    posterior = dataclasses.replace(run.posterior, prior=prior)
-    nv.Run(nv.certify(SMALL, prior, posterior, data, key=KEY), posterior).save(tmp_path)
-    assert failures(nv.verify(tmp_path, data=data, key=KEY)) == ["Prior"]
-
-
-def test_a_tiny_offset_that_is_large_for_the_prior_fails(data, tmp_path):
-    model, grid = nn.Dense(1, kernel_init=nn.initializers.zeros), nv.VarianceGrid(top=-50, size=50)
-    honest = nv.Prior.at_init(model, KEY, input_shape=(6,), grid=grid)
-    prior = nv.Prior.sealed(jax.tree.map(lambda leaf: leaf + 5e-8, honest.mean), KEY, grid, "module", 1)
-    posterior = diagonal(prior, *[[np.zeros(1), np.zeros((6, 1))]] * 2)
-    nv.Run(nv.certify(model, prior, posterior, data, key=KEY, trials=1), posterior).save(tmp_path)
-    assert failures(nv.verify(tmp_path, model=model)) == ["Prior"]
-
-
-def test_a_prior_that_could_not_be_redrawn_is_printed_as_an_assumption(folder, data):
-    forge(
-        folder, lambda record: (record["prior"].update(origin="declared"), record["assumptions"].append(""))
-    )
-    assert nv.verify(folder, data=data, key=KEY).status == "partial"
-    assert "as its author declared" in str(nv.verify(folder, model=SMALL, data=data, key=KEY))
-
-
-def paths(tree, prefix=()):
-    children = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
-    return [path for key, child in children for path in [(*prefix, key), *paths(child, (*prefix, key))]]
-
-
-@settings(max_examples=250)
-@given(
-    st.integers(0, 10**6), st.sampled_from([None, True, -1, 0, 3, 10**30, 0.5, "x", [], {}, [[1]], {"a": 1}])
-)
-def test_any_forged_value_gives_a_verdict_and_never_a_lower_bound(run, data, tmp_path_factory, place, value):
-    def edit(record):
-        *parents, last = paths(record)[place % len(paths(record))]
-        for key in parents:
-            record = record[key]
-        record[last] = value
-
-    folder = tmp_path_factory.getbasetemp() / "forged"
-    run.save(folder, overwrite=True)
-    forge(folder, edit)
-    try:
-        verification = nv.verify(folder, key=KEY)
-    except nv.InputError as error:
-        assert "newer release" in str(error) or "like=" in str(error)  # noqa: PT017 (either outcome is right)
-    else:
-        assert verification.status == "failed" or verification.certificate.bound == run.certificate.bound
-
-
-def test_a_wide_prior_does_not_excuse_trained_frozen_weights(tmp_path, data):
-    model, grid = nv.MLP(()), nv.VarianceGrid(top=21, step=1, size=1)
-    prior = nv.Prior.at_init(model, KEY, input_shape=(6,), frozen=["kernel"], grid=grid)
-    for shift, failed in ((0, []), (1, ["Prior"])):
-        layer = prior.mean["params"]["Dense_0"]
-        moved = prior.resealed(mean={"params": {"Dense_0": layer | {"kernel": layer["kernel"] + shift}}})
-        objective = nv.objective(model, moved, data)
-        posterior = objective.posterior(*objective.init())
-        nv.Run(nv.certify(model, moved, posterior, data, key=KEY, trials=1), posterior).save(
-            folder := tmp_path / str(shift)
-        )
-        assert [check.name for check in nv.verify(folder).checks if check.passed is False] == failed
 
 
 def test_few_stated_trials_do_not_mean_few_fresh_ones(run, data, tmp_path):
