@@ -26,9 +26,16 @@ _NEW_IN_FORMAT_2: Json = {
 _OPTIONAL_IN_FORMAT_2: Json = {
     "kl_by_layer": {},
     "details": {},
-    **dict.fromkeys(["guessing_errors", "holdout_errors", "beta", "program", "member"]),
-    **dict.fromkeys(["surrogate", "unlabelled", "disagreements"]),
+    "guessing_errors": None,
+    "holdout_errors": None,
+    "beta": None,
+    "program": None,
+    "member": None,
+    "surrogate": None,
+    "unlabelled": None,
+    "disagreements": None,
 }
+_NEW_IN_FORMAT_3: Json = {"independent": False, "columns": [], "sketch": None}
 _MODEL_FIELDS_NEW_IN_FORMAT_2: dict[str, Json] = {
     "MLP": {"centre": 0.0, "scale": 1.0},
     "FilterBank": {"colour": False, "mirror": False},
@@ -50,8 +57,8 @@ def migrated_record(record: Json) -> Json:
 
 
 def _migrated_figures(figures: Json) -> Json:
-    migrated: Json = _OPTIONAL_IN_FORMAT_2 | figures | {"independent": False, "columns": [], "sketch": None}
-    migrated["void"] = any(map(_VOID.search, figures["warnings"]))
+    migrated = _OPTIONAL_IN_FORMAT_2 | figures | _NEW_IN_FORMAT_3
+    migrated["void"] = any(_VOID.search(warning) for warning in figures["warnings"])
     if migrated["surrogate"] is not None:
         migrated["surrogate"] = _migrated_figures(migrated["surrogate"])
     return migrated
@@ -59,19 +66,31 @@ def _migrated_figures(figures: Json) -> Json:
 
 def _migrated_schema(encoding: Json, notes: Json) -> Json:
     """A table's schema, with options that read its file as the release that stored it did."""
-    layout = {key: encoding.get(key) for key in ("header", "skip", "charset", "delimiter", "sheet")}
-    layout |= {"raw_cells": True, "stray_bytes": encoding.get("edition", 1) == 1}
-    # Format 2 names the encoding that it found only in a sentence.
-    if found := re.match(r"The text is read as (?!utf)([\w-]+)", " ".join(notes.get("reading", []))):
-        layout["found_charset"] = found[1]
-    schema = {key: encoding.get(key) for key in ("label", "classes", "shape", "decimal", "group")}
-    return schema | {
+    target = encoding.get("target")
+    drops_rows = encoding.get("missing_labels") == "drop"
+    return {
+        "label": encoding.get("label"),
+        "classes": encoding["classes"],
         "matching": "exact" if encoding["exact_labels"] else "value",
-        "columns": list(map(_migrated_column, encoding["columns"])),
-        "target": encoding.get("target") and _migrated_column(encoding["target"]),
-        "layout": layout,
-        "dropped_labels": _no_labels(encoding["classes"]) if encoding.get("missing_labels") == "drop" else [],
+        "columns": [_migrated_column(column) for column in encoding["columns"]],
+        "shape": encoding.get("shape"),
+        "layout": _migrated_layout(encoding, notes),
+        "decimal": encoding.get("decimal"),
+        "group": encoding.get("group"),
+        "dropped_labels": _no_labels(encoding["classes"]) if drops_rows else [],
+        "target": None if target is None else _migrated_column(target),
     }
+
+
+def _migrated_layout(encoding: Json, notes: Json) -> Json:
+    layout = {key: encoding.get(key) for key in ("header", "skip", "charset", "delimiter", "sheet")}
+    layout["raw_cells"] = True
+    layout["stray_bytes"] = encoding.get("edition", 1) == 1
+    # Format 2 names the character set that it found only in a sentence.
+    found = re.match(r"The text is read as (?!utf)([\w-]+)", " ".join(notes.get("reading", [])))
+    if found:
+        layout["found_charset"] = found[1]
+    return layout
 
 
 def _migrated_column(column: Json) -> Json:

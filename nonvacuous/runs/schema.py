@@ -1,12 +1,10 @@
 """A table's schema: how its columns become features and classes. A run stores it as its `encoding`."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from nonvacuous.checks.figures import validated
 from nonvacuous.proof.certificate import LARGEST, Positive, Signed, Whole
 
 Mark = Literal[".", ","]
@@ -147,18 +145,3 @@ class Schema(Struct, frozen=True):
     def width(self) -> int:
         """How many features it gives."""
         return sum(column.width for column in self.columns) if self.shape is None else math.prod(self.shape)
-
-    def describe(self) -> Any:
-        """What a run folder stores."""
-        return msgspec.to_builtins(self)
-
-    @classmethod
-    def stored(cls, description: Any) -> "Schema":
-        """The inverse of `describe`, after JSON."""
-        schema: Schema = validated(description, cls, "encoding")
-        if len(set(schema.classes)) < len(schema.classes) or len(schema.classes) == 1:
-            raise ValueError("the encoding's classes repeat, or there is only one")
-        all_numbers = all(isinstance(column, Numbers) for column in schema.columns)
-        if schema.shape is not None and not (all_numbers and len(schema.columns) in (1, schema.width)):
-            raise ValueError("the encoding's columns do not fit its shape")
-        return schema

@@ -56,7 +56,7 @@ def put(folder, name, text="mine"):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_file_in_a_folder_without_a_run_is_never_touched(runs, write, name, tmp_path):
     for kind, run in runs.items():
-        run.save(tmp_path / "alone" / kind)
+        write(run, tmp_path / "alone" / kind)
         written = contents(tmp_path / "alone" / kind)
         put(tmp_path / kind, name)
         if name in written:
@@ -74,7 +74,7 @@ def test_a_file_in_a_folder_without_a_run_is_never_touched(runs, write, name, tm
 @pytest.mark.parametrize("old", ["stochastic", "holdout", "draw", "occam", "disagreement"])
 def test_all_of_the_old_run_goes_with_its_report_and_plot(runs, write, old, command, tmp_path):
     for kind, run in runs.items():
-        run.save(tmp_path / "alone" / kind)
+        write(run, tmp_path / "alone" / kind)
         runs[old].save(folder := tmp_path / kind)
         assert command("report", folder)[0] == 0
         (folder / "training.png").write_bytes(as_png(Figure((1, 1))))
@@ -110,6 +110,32 @@ def test_a_users_files_beside_a_run_stay_whatever_their_names(runs, tmp_path):
     with pytest.raises(nv.InputError, match=r"training\.png.*never replaced"):
         save_training_figure(runs["stochastic"], "Mine", tmp_path)
     assert contents(tmp_path).items() >= {(name, before[name]) for name in [*names, "training.png"]}
+
+
+class AtTheMean(nv.kinds.Kind):
+    """A user's own kind, whose network has no file of its own."""
+
+    name = "at-the-mean"
+    inequalities = {"trivial": nv.Inequality("trivial", lambda error, nats, n, delta: error + 1 + nats)}  # noqa: RUF012
+    stored_as = "prior"
+
+    def measure(self, on):
+        return nv.kinds.Measurement(
+            nv.kinds.Networks(on.prior, (on.prior.mean,)), on.measured(on.prior.mean), 0
+        )
+
+    def selection_cost(self, prior, grid_index, details):
+        return 0
+
+    def check_kl(self, stated, subject):
+        return []
+
+
+def test_a_users_network_beside_a_run_of_their_own_kind_stays(run, prior, data, tmp_path):
+    nv.Run(*nv.certify_as(AtTheMean(), SMALL, prior, data)).save(tmp_path)
+    put(tmp_path, "network.safetensors")
+    saved(run, tmp_path)
+    assert contents(tmp_path)["network.safetensors"] == b"mine"
 
 
 def test_a_runs_own_plot_is_drawn_again_and_goes_with_it(run, folder):

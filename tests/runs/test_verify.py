@@ -151,11 +151,11 @@ def test_it_says_that_a_priors_learning_is_not_repeated():
     assert "the prior's learning is not repeated" in str(verification)
 
 
-def test_few_stated_trials_do_not_mean_few_fresh_ones(run, data, tmp_path):
-    certificate = nv.certify(SMALL, run.prior, run.posterior, data, key=KEY, trials=1)
-    nv.Run(certificate, run.posterior).save(tmp_path / "run")
-    assert certificate.trials == 403
-    assert "in 20,150 fresh trials" in str(nv.verify(tmp_path / "run", data=data, key=KEY))
+def test_few_stated_trials_do_not_mean_few_fresh_ones(folder, data):
+    restate(
+        folder, lambda record: record.update(trials=403, errors=record["errors"] * 403 // record["trials"])
+    )
+    assert "in 20,150 fresh trials" in str(nv.verify(folder, data=data, key=KEY))
 
 
 def test_a_notebook_shows_the_verdict_and_the_guarantee(run, folder):

@@ -9,6 +9,7 @@ import struct
 import sys
 import zipfile
 
+import msgspec
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -192,7 +193,7 @@ def test_declared_types_are_kept(tmp_path):
     with pytest.raises(nv.InputError, match="lists or records in column 'vector'"):
         read(tmp_path / "t.parquet")
     x, _, schema, _ = read(tmp_path / "t.parquet", ignore=("vector",))
-    types = [each["type"] for each in schema.describe()["columns"]]
+    types = [each["type"] for each in msgspec.to_builtins(schema)["columns"]]
     assert types == ["category", "category", "number", "number", "duration", "time"]
     assert schema.left_out["photo"] == "it holds bytes"
     expected = map(standardised, (amounts, amounts, amounts % 1440, amounts // 10))

@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -33,7 +34,7 @@ def test_the_bounds_rows_change_nothing_in_the_schema():
     )
     changed = frame.where(pd.Series(np.isin(ROWS, first.prior_rows)), others, axis=0)
     assert prepare(table_of_frame(changed, "X"), Reading(), Options()).schema == first.schema
-    assert Schema.stored(json.loads(json.dumps(first.schema.describe()))) == first.schema
+    assert msgspec.json.decode(msgspec.json.encode(first.schema), type=Schema) == first.schema
 
 
 def test_codes_stay_apart_but_case_outer_spaces_and_a_trailing_zero_do_not_matter():
@@ -120,7 +121,7 @@ def test_nothing_that_is_stored_quotes_a_title_a_rare_cell_or_an_extreme(tmp_pat
     frame.loc[len(frame)] = [0, None, "a"]
     (tmp_path / "t.csv").write_text("Secret clinic\n" + frame.to_csv(index=False))
     table = prepare_file(tmp_path / "t.csv", Layout(), Reading(missing_labels="drop"), settings)
-    stored = json.dumps([table.schema.describe(), table.notes, table.warnings, table.signs]).lower()
+    stored = json.dumps([msgspec.to_builtins(table.schema), table.notes, table.warnings, table.signs]).lower()
     assert "too rare among the prior's rows" in stored
     assert "secret" not in stored
     assert "7351" not in stored.replace(table.notes["file_sha256"], "")
@@ -138,7 +139,7 @@ def test_an_arrays_feature_that_one_row_has_or_that_numbers_the_rows_is_zero(tmp
 def test_the_names_of_one_hot_columns_that_few_rows_have_are_shown_but_not_stored(dtype):
     people = pd.get_dummies(pd.Series([f"Doe{n}" for n in ROWS // 2]), dtype=dtype)
     table = prepare(table_of_frame(pd.concat([FRAME, people], axis=1), "X"), Reading(), Options())
-    assert "Doe" not in json.dumps([table.schema.describe(), table.notes])
+    assert "Doe" not in json.dumps([msgspec.to_builtins(table.schema), table.notes])
     assert f"differ in it: {table.schema.withheld_names} columns." in table.notes["reading"][-1]
     assert table.schema.withheld_names == len(people.columns)
     assert all(repr(name) in table.said[-1] for name in people)

@@ -5,6 +5,7 @@ import datetime
 import io
 import re
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -190,7 +191,8 @@ def test_another_file_keeps_the_first_ones_decimal_mark_unless_it_shows_its_own(
         fitted = in_notation_of(schema, later, Reading())
         return features_of(fitted, column_values(fitted, later))
 
-    schema = Schema.stored(support.read(source("a;label\n1.000;x\n3.000;y\n"), decimal=",").schema.describe())
+    learnt = support.read(source("a;label\n1.000;x\n3.000;y\n"), decimal=",").schema
+    schema = msgspec.json.decode(msgspec.json.encode(learnt), type=Schema)
     for cell, expected in {"4.000": 2, "2500.0": 0.5, "2500,0": 0.5}.items():
         assert features(f"a;b\n{cell};1\n").item() == expected
     with pytest.raises(nv.InputError, match="--decimal"):
