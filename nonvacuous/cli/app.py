@@ -1,6 +1,8 @@
 """The program `nonvacuous`: its commands, and how their errors become messages and exit statuses."""
 
+import atexit
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -74,6 +76,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Arrow's own allocator takes a fifth more for a table's text. Arrow reads this on import.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # Importing and tracing make millions of objects and little garbage. Searching them for cycles as often as
+    # Python does by default, and again as it ends, would take much of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="nonvacuous")
     except Verdict as verdict:

@@ -2,13 +2,13 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from flax.training.train_state import TrainState
 
 from nonvacuous.core.errors import InputError, abridged
@@ -21,8 +21,8 @@ from nonvacuous.inputs.features import Batch
 Apply = Callable[[Params, Batch], jax.Array]
 """(parameters, a batch of examples) → logits of shape (batch, outputs), or (batch,) for one output."""
 
-Model = nn.Module | nnx.Module | TrainState | Apply | Callable[..., Any] | tuple[Any, Any]
-"""The last two are an Equinox module, and the pair of one and its state."""
+Model = nn.Module | TrainState | Apply | Callable[..., Any] | tuple[Any, Any]
+"""The last two are an NNX or Equinox module, and the pair of an Equinox module and its state."""
 
 # The usual names for a module's switch, and the value that each has in training.
 _SWITCHES = {
@@ -56,7 +56,9 @@ def as_apply(model: Model) -> Apply:
 
 def module_of(model: Any) -> Any:
     """A `TrainState`'s module or function. Any other model is returned as it is."""
-    if isinstance(model, nnx.TrainState):
+    if is_nnx(model, "TrainState"):
+        from flax import nnx
+
         states = [value for value in vars(model).values() if isinstance(value, nnx.State)]
         return nnx.merge(model.graphdef, *states)
     if isinstance(model, TrainState):
@@ -67,7 +69,13 @@ def module_of(model: Any) -> Any:
 
 def holds_weights(model: Any) -> bool:
     """Whether it is an NNX or an Equinox module."""
-    return isinstance(model, nnx.Module) or is_equinox(model)
+    return is_nnx(model, "Module") or is_equinox(model)
+
+
+def is_nnx(value: Any, *classes: str) -> bool:
+    """Whether it is of one of NNX's classes. NNX is slow to import, and whoever holds one has imported it."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and any(isinstance(value, getattr(nnx, name)) for name in classes)
 
 
 def draws_its_own_noise(model: Model, params: Params, x: Batch) -> bool:
@@ -122,15 +130,15 @@ def _skip_dropout(method: Callable[..., Any], args: Any, kwargs: Any, context: A
 
 def _call_copy(model: Any, params: Params, x: Batch, key: jax.Array, *, training: bool) -> tuple[Any, Params]:
     """Run a copy that holds `params` and none of the model's own arrays. Returns the logits and arrays."""
-    if isinstance(model, nnx.Module):
+    if is_nnx(model, "Module"):
         return _nnx_call(model, params, x, key, training=training)
     module, _ = module_and_state(model)
     return equinox_call(model, params, x, key, mode_arguments(module, training=training), training=training)
 
 
-def _nnx_call(
-    model: nnx.Module, params: Params, x: Batch, key: jax.Array, *, training: bool
-) -> tuple[Any, Params]:
+def _nnx_call(model: Any, params: Params, x: Batch, key: jax.Array, *, training: bool) -> tuple[Any, Params]:
+    from flax import nnx
+
     copy = _nnx_copy(model, params, key)
     if training:
         copy.train()
@@ -147,8 +155,10 @@ def _nnx_call(
     return logits, jax.tree.unflatten(jax.tree.structure(params), [by_path[path] for path in paths(params)])
 
 
-def _nnx_copy(model: nnx.Module, params: Params, key: jax.Array) -> Any:
+def _nnx_copy(model: Any, params: Params, key: jax.Array) -> Any:
     """A module like `model` that holds `params`, with random generators from `key`."""
+    from flax import nnx
+
     parts: Any = nnx.split(model, nnx.RngState, ...)
     graph, generators, state = parts
     different = sorted(set(paths(nnx.to_pure_dict(state))) ^ set(paths(params)))

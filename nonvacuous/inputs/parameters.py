@@ -11,7 +11,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from flax.training.train_state import TrainState
 
 from nonvacuous.core.errors import InputError, abridged, first_line
@@ -19,6 +18,7 @@ from nonvacuous.core.randomness import typed_key
 from nonvacuous.core.trees import Frozen, Params, branches, paths, positions
 from nonvacuous.inputs.adapters import (
     holds_weights,
+    is_nnx,
     linen_variables,
     mode_arguments,
     module_of,
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 Origin = Literal["module", "function", "declared", "zero"]
 """What gave a prior's mean."""
 
+_NNX_CLASSES = ("Module", "State", "TrainState")
 _TRAIN_STATE_FIELDS = {field.name for field in dataclasses.fields(TrainState)}
 
 
@@ -45,14 +46,17 @@ def plain(weights: Any) -> Params:
     An NNX module's are nested dicts, which `nnx.update` takes. A `TrainState`'s are Linen's variables: its
     "params", and each field of its own that is a dict of arrays, such as "batch_stats".
     """
-    if isinstance(weights, nnx.Module | nnx.State | nnx.TrainState):
-        return _nnx_arrays(weights, nnx.Not(nnx.RngState))
+    if is_nnx(weights, *_NNX_CLASSES):
+        return _nnx_arrays(weights, parameters_only=False)
     if isinstance(weights, TrainState):
         return _train_state_arrays(weights)
     return arrays_of(weights) if is_equinox(weights) else weights
 
 
-def _nnx_arrays(weights: Any, variable_filter: Any) -> Params:
+def _nnx_arrays(weights: Any, *, parameters_only: bool) -> Params:
+    from flax import nnx
+
+    variable_filter = nnx.Param if parameters_only else nnx.Not(nnx.RngState)
     state = weights if isinstance(weights, nnx.State) else nnx.state(module_of(weights))
     return nnx.to_pure_dict(nnx.filter_state(state, variable_filter))
 
@@ -89,8 +93,8 @@ def _state_positions(weights: Any, tree: Params, linen: bool) -> set[int]:
     """The leaves that are no parameters, such as BatchNorm's statistics."""
     if is_equinox(weights):
         return equinox_state_positions(weights)
-    if isinstance(weights, nnx.Module | nnx.State | nnx.TrainState):
-        parameters = set(paths(_nnx_arrays(weights, nnx.Param)))
+    if is_nnx(weights, *_NNX_CLASSES):
+        parameters = set(paths(_nnx_arrays(weights, parameters_only=True)))
         return positions(tree, lambda path: path not in parameters)
     if not (isinstance(tree, Mapping) and (linen or "params" in tree)):
         return set()
