@@ -1,8 +1,10 @@
 """Other posteriors and priors for the one pipeline. `certify` takes them as it takes any."""
 
+from __future__ import annotations
+
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,52 +30,87 @@ from nonvacuous.proof.split import Split
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.training.basis import Eigenbasis
+from nonvacuous.training.checkpoint import History
 from nonvacuous.training.fit import fit
-from nonvacuous.training.loop import History
-from nonvacuous.training.sgd import train
+from nonvacuous.training.forward import variance_ratios
+from nonvacuous.training.sgd import separated, train
 
 __all__ = ["Distortion", "decay_toward", "fit_fixed_mean", "fit_l2", "implicit_prior", "with_dropout"]
+
+_ALL_DIRECTIONS = Eigenbasis(None)
 
 
 def fit_l2(model: Model, prior: Prior, data: Data, **options: Any) -> tuple[Posterior, History]:
     """Train the posterior N(w, λI), which has the prior's variance, so that KL = ‖w − w₀‖²/(2λ).
 
+    Only w and λ are trained.
+
     Args:
-        model, prior, data: As for `fit`.
-        **options: Those of `fit`. Only w and λ are trained.
+        model: A Linen, NNX or Equinox module, or a function `apply(params, x)` that returns logits.
+        prior: From `Prior.at_init`, `Prior.declared`, `Prior.learn` or `with_dropout`.
+        data: Features and labels.
+        **options: Passed on to `fit`: its `key`, and any others but `variance`, `coordinates` and `trains`.
 
     Returns:
         The posterior and the history.
 
-    >>> posterior, _ = fit_l2(model, prior, data, key=key, steps=20)
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> data = x, x[:, 0] > 0
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> posterior, history = nv.variants.fit_l2(model, prior, data, key=key, steps=300)
     """
     _refuse(options, "fit_l2", "variance", "coordinates", "trains")
     return fit(model, prior, data, trains="mean", **options)
 
 
 def fit_fixed_mean(
-    model: Model, prior: Prior, weights: Params, data: Data, **options: Any
+    model: Model,
+    prior: Prior,
+    weights: Params,
+    data: Data,
+    *,
+    basis: Eigenbasis | None = _ALL_DIRECTIONS,
+    **options: Any,
 ) -> tuple[Posterior, History]:
     """Train a posterior whose mean stays where it is. Only its variances and λ are trained.
 
     Args:
-        model, prior, data: As for `fit`. The prior must be isotropic.
+        model: A Linen, NNX or Equinox module, or a function `apply(params, x)` that returns logits.
+        prior: An isotropic prior.
         weights: The mean.
-        **options: Those of `fit`. A `basis` must keep all its directions.
+        data: Features and labels.
+        basis: Where the posterior is diagonal. It must keep all its directions, or be None.
+        **options: Passed on to `fit`: its `key`, and any others but `start`, `coordinates` and `trains`.
 
     Returns:
         The posterior and the history.
 
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> data = x, x[:, 0] > 0
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
     >>> weights, _ = nv.train(model, prior, data, key=key)
-    >>> around, _ = fit_fixed_mean(model, prior, weights, data, key=key, steps=20)
+    >>> around, history = nv.variants.fit_fixed_mean(model, prior, weights, data, key=key, steps=300)
     """
     _refuse(options, "fit_fixed_mean", "start", "coordinates", "trains")
     check_prior(prior)
-    basis = options.pop("basis", Eigenbasis(None))
-    if prior.family.tapered or getattr(basis, "directions", None) is not None:
+    drops_directions = isinstance(basis, Eigenbasis) and basis.directions is not None
+    if prior.family.tapered or drops_directions:
         raise InputError("A structured prior, or a basis without all directions, would move the mean.")
-    options |= {"start": weights, "basis": basis, "coordinates": "raw"}
-    return fit(model, prior, data, trains="variance", **options)
+    return fit(
+        model, prior, data, start=weights, basis=basis, coordinates="raw", trains="variance", **options
+    )
+
+
+def _refuse(options: dict[str, Any], function: str, *names: str) -> None:
+    for name in names:
+        if name in options:
+            raise InputError(f"{function} sets {name}= itself.")
 
 
 def with_dropout(prior: Prior, rate: float) -> Prior:
@@ -89,7 +126,9 @@ def with_dropout(prior: Prior, rate: float) -> Prior:
     Returns:
         The new prior.
 
-    >>> with_dropout(prior, 0.12).dropout
+    >>> import jax, nonvacuous as nv
+    >>> prior = nv.Prior.at_init(nv.MLP(hidden=(8,)), jax.random.key(0), input_shape=(4,))
+    >>> nv.variants.with_dropout(prior, 0.12).dropout
     0.1
     """
     check_prior(prior)
@@ -100,29 +139,29 @@ def with_dropout(prior: Prior, rate: float) -> Prior:
 
 
 def decay_toward(centre: Prior | Params, strength: float) -> optax.GradientTransformation:
-    """Make an optax transformation that adds γ·(w − w₀) to the gradient: the L2 bound's own training rule.
+    """Make weight decay toward w₀, which adds γ·(w − w₀) to the gradient: the L2 bound's own training rule.
 
     Args:
         centre: w₀. A prior stands for the leaves of its mean that are not frozen, which `train` updates.
         strength: γ.
 
     Returns:
-        The transformation, to chain before an optimiser.
+        An optax transformation, to chain before an optimiser.
 
-    >>> rule = optax.chain(decay_toward(1.0, 0.5), optax.sgd(0.1))
-    >>> print(f"{rule.update(0.0, rule.init(3.0), 3.0)[0]:.2f}")
+    >>> import optax, nonvacuous as nv
+    >>> rule = optax.chain(nv.variants.decay_toward(1.0, 0.5), optax.sgd(0.1))
+    >>> update, _ = rule.update(0.0, rule.init(3.0), 3.0)
+    >>> print(f"{update:.2f}")
     -0.10
     """
     if not (isinstance(strength, numbers.Real) and 0 <= float(strength) < math.inf):
         raise InputError(f"strength must be a number of at least 0, not {strength!r}.")
-    centres = jax.tree.leaves(centre.mean if isinstance(centre, Prior) else centre)
-    if isinstance(centre, Prior):
-        centres = [centres[position] for position in centre.free]
+    centres = separated(centre, centre.mean)[0] if isinstance(centre, Prior) else jax.tree.leaves(centre)
 
-    def pull(updates: Params, params: Params | None) -> Params:
-        # By leaves, since `train` hands its optimiser a plain list of them.
+    def add_decay(updates: Params, params: Params | None) -> Params:
+        # The centre is matched leaf by leaf, since `train` hands its optimiser a plain list of them.
         leaves, structure = jax.tree.flatten(params)
-        if list(map(jax.numpy.shape, leaves)) != list(map(jax.numpy.shape, centres)):
+        if list(map(jnp.shape, leaves)) != list(map(jnp.shape, centres)):
             raise InputError(
                 "decay_toward needs update(…, params=), with parameters shaped like its centre. "
                 "If some are frozen, give it the prior as its centre."
@@ -130,13 +169,7 @@ def decay_toward(centre: Prior | Params, strength: float) -> optax.GradientTrans
         distance = optax.tree.sub(params, jax.tree.unflatten(structure, centres))
         return jax.tree.map(lambda update, each: update + strength * each, updates, distance)
 
-    return optax.stateless(pull)
-
-
-def _refuse(options: dict[str, Any], function: str, *names: str) -> None:
-    for name in names:
-        if name in options:
-            raise InputError(f"{function} sets {name}= itself.")
+    return optax.stateless(add_decay)
 
 
 def implicit_prior(
@@ -159,17 +192,29 @@ def implicit_prior(
     of its means. λ then scales all the variances together. Use it as one from `Prior.learn`.
 
     Args:
-        model, data, key, risk, groups, independent: As for `Prior.learn`.
+        model: A Linen, NNX or Equinox module, or a function `apply(params, x)` that returns logits.
         start: An isotropic prior that has seen no rows. Every run starts from its mean.
+        data: All the features and labels.
+        key: Gives the split, and all other randomness.
+        risk: What the runs train for.
+        groups: Each row's group. Whole groups are then split, and `fit` and `certify` need the same ones.
         runs: How many. Each draws its own sample from the prior's rows or groups, with replacement.
-        share: The part of the rows that is set aside.
+        share: The part of the rows, or of the groups, that is set aside.
         sgd_epochs: Each run is `train` for so many epochs, then `fit`.
-        **options: For each run's `fit`.
+        independent: Your word that the examples are independent, which `certify` needs too. Without it,
+            rows that are seen to be dependent are refused before training.
+        **options: Passed on to each run's `fit`: any of its options but `checkpoint` and `start`.
 
     Returns:
         The prior.
 
-    >>> implicit_prior(model, prior, data, key=key, runs=2, steps=20).split.size
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> data = x, x[:, 0] > 0
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> nv.variants.implicit_prior(model, prior, data, key=key, runs=2, steps=300).split.size
     500
     """
     check_prior(start, "start")
@@ -178,33 +223,29 @@ def implicit_prior(
         raise InputError("start must be an isotropic prior that has not learnt from any rows.")
     if options.keys() & {"checkpoint", "start"}:
         raise InputError("The runs of an implicit prior take neither checkpoint= nor start=.")
-    examples = trace_on(model, start.mean, data, risk=risk)[1]
-    split = Split.of(examples, key, share, numbered := checked_groups(groups, len(examples.y)))
+    _, examples = trace_on(model, start.mean, data, risk=risk)
+    numbered = checked_groups(groups, len(examples.y))
+    split = Split.of(examples, key, share, numbered)
     check_independence(examples, numbered, risk, independent)
-    rows, moments = split.rows(examples, numbered)[0], []
-    for own in jax.random.split(stream(key, "implicit"), runs):
-        drawn, regrouped = _resampled(rows, numbered, own)
-        sample, task = examples.take(drawn), {"key": own, "risk": risk, "groups": regrouped}
-        weights, _ = train(model, start, sample, epochs=sgd_epochs, **task)
-        posterior, _ = fit(model, start, sample, start=weights, **task, **options)
-        moments.append((jax.tree.leaves(posterior.mean), _variances(posterior)))
+    rows, _ = split.rows(examples, numbered)
 
-    leaves, structure = jax.tree.flatten(start.mean)
-    logs = {}
-    for position in start.free:
-        means, spreads = (np.array([run[which][position] for run in moments], np.float64) for which in (0, 1))
-        leaves[position] = jnp.asarray(means.mean(axis=0), jnp.float32)
-        logs[position] = np.log(spreads.mean(axis=0) + means.var(axis=0) + 1e-20)
-    # The scales take up the rest, and priors with equal grids share their compiled code.
-    centre = round(np.mean(np.concatenate([each.ravel() for each in logs.values()])))
-    limit = WIDEST_LOG_SCALE - 0.01
-    scales = {
-        at: jnp.asarray(np.exp(np.clip((each - centre) / 2, -limit, limit)), jnp.float32)
-        for at, each in logs.items()
-    }
-    grid = VarianceGrid(top=centre + 2, step=0.5, size=28, start=centre)
-    mean = jax.tree.unflatten(structure, leaves)
-    return start.resealed(mean=mean, family=Scaled(scales), grid=grid, split=split)
+    found = []
+    for run_key in jax.random.split(stream(key, "implicit"), runs):
+        drawn, regrouped = _resampled(rows, numbered, run_key)
+        sample = examples.take(drawn)
+        weights, _ = train(model, start, sample, key=run_key, risk=risk, groups=regrouped, epochs=sgd_epochs)
+        posterior, _ = fit(
+            model, start, sample, key=run_key, risk=risk, groups=regrouped, start=weights, **options
+        )
+        found.append(_Moments(jax.tree.leaves(posterior.mean), _variances(posterior)))
+    return _nearest_gaussian(start, found, split)
+
+
+class _Moments(NamedTuple):
+    """Each weight's mean and variance under a posterior, by the position of its leaf."""
+
+    means: list[jax.Array]
+    variances: dict[int, jax.Array]
 
 
 def _resampled(rows: Rows, groups: Groups, key: jax.Array) -> tuple[Rows, Any]:
@@ -213,16 +254,38 @@ def _resampled(rows: Rows, groups: Groups, key: jax.Array) -> tuple[Rows, Any]:
         return rows[np.asarray(jax.random.randint(key, rows.shape, 0, len(rows)))], None
     ordered = rows[np.argsort(groups[rows], kind="stable")]
     members = np.split(ordered, np.flatnonzero(np.diff(groups[ordered])) + 1)
-    drawn = [members[place] for place in jax.random.randint(key, (len(members),), 0, len(members)).tolist()]
-    return np.concatenate(drawn), np.repeat(np.arange(len(drawn)), list(map(len, drawn)))
+    chosen = jax.random.randint(key, (len(members),), 0, len(members)).tolist()
+    drawn = [members[group] for group in chosen]
+    return np.concatenate(drawn), np.repeat(np.arange(len(drawn)), [len(each) for each in drawn])
 
 
 def _variances(posterior: Posterior) -> dict[int, jax.Array]:
     """Each weight's variance under a posterior of an isotropic prior, by the position of its leaf."""
     found: dict[int, jax.Array] = {}
     for block in posterior.blocks:
-        ratios = jnp.exp(block.log_ratio)
-        ratios = ratios if block.basis is None else 1 + block.basis**2 @ jnp.expm1(block.log_ratio)
+        ratios = variance_ratios(block.basis, block.log_ratio)
         variance = posterior.scale(block) ** 2 * jnp.maximum(ratios, 0)
         found |= block.slot.scatter(variance, jax.tree.leaves(posterior.prior.mean))
     return found
+
+
+def _nearest_gaussian(start: Prior, runs: list[_Moments], split: Split) -> Prior:
+    """The prior whose weights have the means and the variances of the runs' mixture."""
+    leaves, structure = jax.tree.flatten(start.mean)
+    log_variances = {}
+    for position in start.free:
+        means = np.array([run.means[position] for run in runs], np.float64)
+        variances = np.array([run.variances[position] for run in runs], np.float64)
+        leaves[position] = jnp.asarray(means.mean(axis=0), jnp.float32)
+        log_variances[position] = np.log(variances.mean(axis=0) + means.var(axis=0) + 1e-20)
+
+    # The grid is centred on a whole number, since priors with equal grids share their compiled code.
+    centre = round(np.mean(np.concatenate([each.ravel() for each in log_variances.values()])))
+    grid = VarianceGrid(top=centre + 2, step=0.5, size=28, start=centre)
+    limit = WIDEST_LOG_SCALE - 0.01
+    scales = {}
+    for position, log_variance in log_variances.items():
+        log_scale = np.clip((log_variance - centre) / 2, -limit, limit)
+        scales[position] = jnp.asarray(np.exp(log_scale), jnp.float32)
+    mean = jax.tree.unflatten(structure, leaves)
+    return start.resealed(mean=mean, family=Scaled(scales), grid=grid, split=split)

@@ -18,8 +18,8 @@ from nonvacuous.proof.network import trace_checked, trace_on
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.proof.trials import chunk_scores, scorer
 from nonvacuous.recipes.paper import RECIPES
-from nonvacuous.training.loop import Carry, run_steps
 from nonvacuous.training.objective import Info
+from nonvacuous.training.step import Carry, run_steps
 from tests.support import SMALL, scrambled
 
 pytestmark = pytest.mark.versions

@@ -3,7 +3,7 @@
 JAX's own cache knows a function by its address. It would miss a change in something that a user's model
 reads, and would compile an equal model or optimiser again. So a user's code is traced on every call, and
 known by a hash of its jaxpr. The jaxpr is read equation by equation, since its printed form abridges arrays
-and names a callback by its `repr`. A part that cannot be read makes the program opaque, and equal to no other.
+and names a callback by its `repr`. A part that cannot be read makes a program opaque: equal to no other.
 """
 
 import enum
@@ -60,13 +60,13 @@ class Identity(NamedTuple):
 
 @dataclass(frozen=True)
 class Keyed:
-    """A function that equals any other with the same key. As static arguments, the two share compiled code."""
+    """A function that equals any other with the same key, and as a static argument shares compiled code."""
 
     function: Callable[..., Any] = field(compare=False)
     key: Hashable
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        return self.function(*arguments, **named)
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
 
 
 @dataclass(frozen=True)
@@ -106,11 +106,6 @@ class Traced(Keyed):
 @functools.partial(jax.jit, static_argnums=0)
 def _call(function: Traced, leaves: list[Any]) -> Any:
     return function(*leaves)
-
-
-def run_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Trace a function, and run it as one compiled program."""
-    return Traced.of(function, *arguments).run(*arguments)
 
 
 def shapes_of(tree: Any) -> Any:

@@ -9,14 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nonvacuous.core.devices import DeviceList
 from nonvacuous.core.errors import InputError, check_count
+from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.trees import Frozen, Params
 from nonvacuous.families.family import ONE_FAMILY, Family, Leaves
@@ -24,14 +25,19 @@ from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.search_space import MAX_CANDIDATES, Candidates, Member, SearchSpace
 from nonvacuous.families.structured import Structure, family_for
 from nonvacuous.families.taper import Layer
-from nonvacuous.inputs.adapters import module_of
-from nonvacuous.inputs.examples import Data, Examples, Rows, checked_data
+from nonvacuous.inputs.examples import Data, Examples, Rows
 from nonvacuous.inputs.groups import Groups
-from nonvacuous.inputs.parameters import Origin, checked_variables, example_from, initialised, input_options
+from nonvacuous.inputs.parameters import Origin, checked_variables, example_from, initialised
 from nonvacuous.inputs.pretraining import Pretraining
+from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.split import Split
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
+
+if TYPE_CHECKING:
+    import optax
+
+    from nonvacuous.training.learning import Augment
 
 GridIndex = int | list[int]
 """The place of a variance on the grid; for a structured prior, one for each layer."""
@@ -173,7 +179,15 @@ class Prior:
         start: Prior | None = None,
         grid: VarianceGrid | None = None,
         independent: bool = False,
-        **training: Any,
+        decay: float | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        batch_size: int = 128,
+        augment: Augment | None = None,
+        checkpoint: Folder | None = None,
+        devices: DeviceList = None,
+        progress: Progress = silent,
     ) -> Prior:
         """Centre a prior on a network trained on a random share of the rows.
 
@@ -181,7 +195,7 @@ class Prior:
         is computed on those that the prior never saw.
 
         Args:
-            model: As for `certify`.
+            model: A Linen, NNX or Equinox module, or a function `apply(params, x)` that returns logits.
             data: All the features and labels.
             key: Gives the split, and all other randomness.
             risk: What the network is trained for. For a regression, the target's centre and scale are learnt
@@ -194,28 +208,44 @@ class Prior:
                 e⁻¹, more coarsely for a bound on few rows.
             independent: Your word that the examples are independent, which `certify` needs too. Without it,
                 rows that are seen to be dependent are refused before training.
-            **training: `optimizer`, `epochs`, `steps`, `batch_size`, `checkpoint`, `devices` and
-                `progress`, as for `fit`; and `decay`, the precision of a Gaussian pull toward the start.
-                By default it is 1, or with few rows the best on a fifth of the prior's own. `augment` is a
-                function (key, a batch of features) → distorted features, which only this training sees.
+            decay: The weight decay toward the start, as the precision of a Gaussian around it. By default 1,
+                or with under 5,000 prior's rows, whichever of 0.1, 1 and 10 does best on a fifth of them.
+            optimizer: Any optax optimiser or wrapper. By default `cosine_adam`, from the rate 0.003.
+            epochs: How long to train. By default 30 epochs, but from 1,500 to 30,000 steps.
+            steps: How long to train, in place of `epochs`.
+            batch_size: Examples in a step.
+            augment: A function (key, a batch of features) → distorted features, for this training alone.
+            checkpoint: A folder to keep the state in. The same call then resumes.
+            devices: Those to share each batch among. By default, all of `jax.devices()`.
+            progress: Called for each epoch, when it has ended.
 
         Returns:
             The data-dependent prior.
 
-        >>> nv.Prior.learn(model, data, key=key, steps=100, decay=1).split.size
+        >>> import jax, numpy as np, nonvacuous as nv
+        >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+        >>> data = x, x[:, 0] > 0
+        >>> nv.Prior.learn(nv.MLP(hidden=(8,)), data, key=jax.random.key(0), steps=300, decay=1).split.size
         500
         """
-        from nonvacuous.training.learning import learn
+        from nonvacuous.training.learning import Learner, Training
+        from nonvacuous.training.tuning import choose_decay
 
-        if start is None and not isinstance(module_of(model), nn.Module):
-            raise InputError(
-                "Only a Linen module can be initialised without help. Pass start=Prior.at_init(init, key), "
-                "where init(key) makes fresh parameters, or a fresh NNX or Equinox module."
-            )
-        if start is None:
-            data = checked_data(data)
-            start = Prior.at_init(module_of(model), key, **input_options(data[0]))
-        return learn(model, data, key, risk, groups, share, start, grid, independent, **training)
+        learner = Learner(
+            model,
+            data,
+            key=key,
+            risk=risk,
+            groups=groups,
+            share=share,
+            start=start,
+            grid=grid,
+            independent=independent,
+            training=Training(optimizer, epochs, steps, batch_size, augment, devices),
+        )
+        if decay is None:
+            decay = choose_decay(learner, progress)
+        return learner.prior(decay, progress, checkpoint)
 
     @staticmethod
     def sealed(

@@ -22,7 +22,7 @@ from nonvacuous.proof.certify import DEFAULT_TRIALS
 from nonvacuous.recipes.columns import Column
 from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.fit import cosine_adam
-from nonvacuous.training.objective import Method
+from nonvacuous.training.method import Method
 
 Optimizer = Literal["adam", "rmsprop", "rmsprop-early", "rmsprop-constant"]
 

@@ -164,15 +164,21 @@ def migrated_checkpoint(
         ours: That job's settings.
         features_hash: Gives the hash of its precomputed features, if it has any.
     """
-    if "device" in header:
+    if header["format"] >= FORMAT:
         return header
-    # Format 1 trained for the error, on rows that weigh alike.
-    settings = {"risk": _ERROR, "rows' weights": False} | header["settings"]
-    if "prior's rows" in settings:
-        settings["groups"] = False
-    # These only tell apart what its exact hashes of the prior and of the start cover too.
-    settings |= {name: ours[name] for name in ("prior's structure", "start given") if name in ours}
-    # It hashed precomputed features in place of the examples that gave them.
-    if settings["data"] != ours["data"] and settings["data"] == features_hash():
-        settings["data"] = ours["data"]
-    return header | {"settings": settings, "sketches": {}, "device": None}
+    settings = dict(header["settings"])
+    # Both releases wrote `"format": 1` in a checkpoint, and only the second named its device.
+    if "device" not in header:
+        # Format 1 trained for the error, on rows that weigh alike.
+        settings = {"risk": _ERROR, "rows' weights": False} | settings
+        if "prior's rows" in settings:
+            settings["groups"] = False
+        # These only tell apart what its exact hashes of the prior and of the start cover too.
+        settings |= {name: ours[name] for name in ("prior's structure", "start given") if name in ours}
+        # It hashed precomputed features in place of the examples that gave them.
+        if settings["data"] != ours["data"] and settings["data"] == features_hash():
+            settings["data"] = ours["data"]
+    # Catoni's β was a part of the traced loss, and another release's traces are not compared.
+    if "beta" in ours:
+        settings["beta"] = ours["beta"]
+    return header | {"settings": settings, "drawn": {}, "device": None, "versions": None}

@@ -31,8 +31,8 @@ from nonvacuous.tables.cells import KEYS, folded
 from nonvacuous.tables.options import Options
 from nonvacuous.tables.preparation import Prepared
 from nonvacuous.training import tuning
+from nonvacuous.training.checkpoint import History
 from nonvacuous.training.fit import fit
-from nonvacuous.training.loop import History
 
 _EPOCHS = 40
 _BATCH_SIZE = 250

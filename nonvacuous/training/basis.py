@@ -1,5 +1,7 @@
 """The directions along which a dense layer's posterior may differ from the prior."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +20,7 @@ from nonvacuous.proof.network import Network
 
 _MAX_ROWS = 16_384
 _MAX_BYTES = 1 << 26
-_BLOCK = 2048
+_ROWS_AT_ONCE = 2048
 # The second moment of more inputs than this takes too long to diagonalise.
 _MAX_INPUTS = 4097
 
@@ -34,7 +36,9 @@ class Eigenbasis:
         directions: How many of the leading eigenvectors are trained; None for all of them.
         layers: "first" rotates the layers that read the example, and "all" every dense layer.
 
-    >>> objective = nv.objective(model, prior, data, basis=Eigenbasis(None, "all"))
+    >>> import nonvacuous as nv
+    >>> nv.Eigenbasis(None, "all")
+    Eigenbasis(directions=None, layers='all')
     """
 
     directions: int | None = 100
@@ -46,6 +50,7 @@ class Eigenbasis:
             check_count("directions", self.directions)
 
     def covers(self, layer: DenseLayer, leaves: Sequence[Any]) -> bool:
+        """Whether this layer gets a basis."""
         return (layer.first or self.layers == "all") and layer.slot.shape(leaves)[0] <= _MAX_INPUTS
 
     def measure(
@@ -57,26 +62,37 @@ class Eigenbasis:
         rows: Batch,
     ) -> jax.Array:
         """Orthonormal columns, from the layer's whitened inputs when the network has the given weights."""
-        blocks = (taken(rows, slice(start, start + _BLOCK)) for start in range(0, row_count(rows), _BLOCK))
-        moment = sum(np.asarray(_second_moment(network, layer, taper, leaves, x), np.float64) for x in blocks)
+        inputs = layer.slot.shape(leaves)[0]
+        moment = np.zeros((inputs, inputs), np.float64)
+        for start in range(0, row_count(rows), _ROWS_AT_ONCE):
+            x = taken(rows, slice(start, start + _ROWS_AT_ONCE))
+            moment += np.asarray(_second_moment(network, layer, taper, leaves, x))
         _, vectors = np.linalg.eigh(np.nan_to_num(moment, posinf=0, neginf=0))
-        return jnp.asarray(vectors[:, ::-1][:, : self.directions].astype(np.float32))
+        leading = vectors[:, ::-1][:, : self.directions]
+        return jnp.asarray(leading.astype(np.float32))
 
 
-def spread_rows(examples: Examples) -> Batch:
+def sampled_rows(examples: Examples) -> Batch:
     """A fixed random choice of rows, enough for a basis. Data is often sorted, so not the first."""
     n = len(examples.y)
     wanted = min(n, _MAX_ROWS, max(1, _MAX_BYTES // row_bytes(examples.x)))
-    return examples.take(np.sort(np.random.default_rng(0).choice(n, wanted, replace=False))).x
+    rows = np.random.default_rng(0).choice(n, wanted, replace=False)
+    return examples.take(np.sort(rows)).x
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _second_moment(
     network: Network, layer: DenseLayer, taper: Taper, leaves: Sequence[jax.Array], x: Batch
 ) -> jax.Array:
+    """Σ uuᵀ over a batch, where u is the direction of the layer's whitened input."""
+
     def inputs_of(example: Any) -> jax.Array:
         seen: dict[int, jax.Array] = {}
-        network.logits(leaves, example, lambda each, inputs: seen.update({each.equation: inputs}))
+
+        def note(each: DenseLayer, inputs: jax.Array) -> None:
+            seen[each.equation] = inputs
+
+        network.logits(leaves, example, note)
         inputs = taper.whitened_input(seen[layer.equation])
         return inputs if layer.slot.bias is None else jnp.append(inputs, 1)
 

@@ -16,9 +16,13 @@ from nonvacuous.proof.posterior import Block, Slot
 from nonvacuous.proof.prior import Prior
 
 Coordinates = Literal["whitened", "raw"]
+
+# A start's distance from the prior fades out where the taper's factor is below this.
 _FADES_BELOW = 0.5
 # Moving a unit with a smaller factor than this costs a thousand times the KL of moving the first.
 _SILENT = 0.03
+# A variance of 0 would start at ln σ² = −∞.
+_MIN_VARIANCE = 1e-10
 
 
 class Trainable(NamedTuple):
@@ -77,14 +81,17 @@ def from_moments(
     coordinates: Coordinates, grid: VarianceGrid, distance: jax.Array, variance: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The location and spread of a block with mean w₀ + distance. Without a variance it has the prior's."""
-    # A variance of 0 would start at −∞.
-    log_ratio = 0 * distance if variance is None else jnp.log(jnp.maximum(variance, 1e-10)) - _start(grid)
+    if variance is None:
+        log_ratio = 0 * distance
+    else:
+        log_ratio = jnp.log(jnp.maximum(variance, _MIN_VARIANCE)) - _start(grid)
     if coordinates == "raw":
         return distance, log_ratio / 2
     return distance * jnp.exp(-_start(grid) / 2), log_ratio
 
 
 def _start(grid: VarianceGrid) -> jax.Array:
+    """ln λ₀."""
     return grid.confine(jnp.float32(grid.start))
 
 
@@ -97,7 +104,8 @@ def whitened_distances(prior: Prior, weights: list[jax.Array]) -> dict[int, jax.
     for position, centre in enumerate(jax.tree.leaves(prior.mean)):
         if position in prior.frozen:
             continue
-        distance, layer = weights[position] - centre, prior.layer_of(position)
+        distance = weights[position] - centre
+        layer = prior.layer_of(position)
         if not layer.taper.is_flat:
             factors = layer.factors(distance.shape)
             distance = layer.rotated(distance) * (factors / np.maximum(factors, _FADES_BELOW) ** 2)
@@ -107,15 +115,18 @@ def whitened_distances(prior: Prior, weights: list[jax.Array]) -> dict[int, jax.
 
 def check_start(prior: Prior, start: list[jax.Array]) -> None:
     """Refuse a start that has changed what is frozen, and warn of one that comes from another prior."""
-    given, centre = ([np.asarray(leaf) for leaf in jax.tree.leaves(each)] for each in (start, prior.mean))
-    if changed := changed_frozen(prior, given):
+    given = [np.asarray(leaf) for leaf in start]
+    centre = [np.asarray(leaf) for leaf in jax.tree.leaves(prior.mean)]
+    changed = changed_frozen(prior, given)
+    if changed:
         raise InputError(
             f"start differs from the prior in {changed}, which is frozen and so outside KL. Leave that "
             "out of start to use the prior's. Prior.learn can learn BatchNorm's statistics outside the bound."
         )
     # Trained weights keep most of their initialisation. Those from another are nearly orthogonal to it.
-    overlap = sum(float(np.vdot(given[place], centre[place])) for place in prior.free)
-    if overlap < sum(float(np.vdot(centre[place], centre[place])) for place in prior.free) / 2:
+    overlap = sum(float(np.vdot(given[at], centre[at])) for at in prior.free)
+    squared_length = sum(float(np.vdot(centre[at], centre[at])) for at in prior.free)
+    if overlap < squared_length / 2:
         warnings.warn(
             "start does not seem to descend from prior.mean. The certificate will be true but may be loose. "
             "Give Prior.at_init the key that initialised the network.",

@@ -1,23 +1,27 @@
 """Minimising the PAC-Bayes objective."""
 
+from __future__ import annotations
+
+import functools
 import math
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax.training.train_state import TrainState
 
 from nonvacuous.bounds.choice import InequalityChoice
-from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality
+from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants
 from nonvacuous.core.devices import DeviceList, Devices
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import fingerprint
-from nonvacuous.core.randomness import normals, stream
+from nonvacuous.core.randomness import normals, stream, typed_key
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model
-from nonvacuous.inputs.examples import Data
+from nonvacuous.inputs.examples import Data, Examples
 from nonvacuous.inputs.frames import column_names
 from nonvacuous.inputs.groups import checked_groups
 from nonvacuous.inputs.parameters import plain
@@ -29,25 +33,20 @@ from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.training.basis import Eigenbasis
+from nonvacuous.training.batches import Batches
+from nonvacuous.training.checkpoint import History
 from nonvacuous.training.coordinates import Coordinates, Trainable
-from nonvacuous.training.features import on_precomputed_features
-from nonvacuous.training.forward import TrainingSampler
-from nonvacuous.training.loop import Batches, History, Job, minimise
-from nonvacuous.training.objective import (
-    DEFAULT_BASIS,
-    DEFAULT_TEMPERING_STEPS,
-    Info,
-    Loss,
-    LossName,
-    Method,
-    Trains,
-    objective_of,
-)
-from nonvacuous.training.optimisers import checked_optimiser
-from nonvacuous.training.sgd import training_weights
+from nonvacuous.training.forward import Projected, TrainingSampler
+from nonvacuous.training.job import Job, TrainingSet, training_weights
+from nonvacuous.training.loop import minimise
+from nonvacuous.training.method import DEFAULT_BASIS, DEFAULT_TEMPERING_STEPS, Loss, LossName, Method, Trains
+from nonvacuous.training.objective import Objective, State, objective_of
+from nonvacuous.training.precompute import on_precomputed_features, projections
+from nonvacuous.training.step import checked_optimiser
 
 _EPOCHS = 40
 _MIN_STEPS = 2000
+_MAX_WARM_UP = 200
 
 
 def fit(
@@ -79,26 +78,41 @@ def fit(
 ) -> tuple[Posterior, History]:
     """Train a posterior by minimising the PAC-Bayes bound, which `objective` defines.
 
+    No choice here can make a certificate false.
+
     Args:
-        model, groups: As for `certify`.
+        model: A Linen, NNX or Equinox module, or a function `apply(params, x)` that returns logits.
         prior: From `Prior.at_init`, `Prior.declared` or `Prior.learn`.
         data: Features and labels. For a learnt prior, all that it was split from.
-        key: The key given to `certify` may be the same.
-        start: Trained weights, or a module or a `TrainState` that holds them. They should descend from
-            `prior.mean`.
-            By default the prior, or for a structured one at an initialisation, random weights near it.
+        key: Gives the shuffles and the noise. The key given to `certify` may be the same.
+        risk: What will be certified. For one class's error, the balanced error is minimised.
+        groups: Each row's group, if rows come in groups. Every group then weighs the same.
+        start: The posterior's first mean: weights that descend from `prior.mean`, or a module or a
+            `TrainState` that holds them. By default the prior's mean, or for a structured prior at an
+            initialisation, random weights near it.
         variance: The first variance: one float, or one for each weight. By default, the prior's.
-        optimizer: Any optax optimiser or wrapper. By default Adam, with a short warm-up and a cosine decay
-            from 0.1.
+        optimizer: Any optax optimiser or wrapper. By default `cosine_adam` over all the steps.
         epochs: How long to train. By default 40 epochs, but at least 2,000 steps.
         steps: How long to train, in place of `epochs`.
         batch_size: Examples in a step.
         checkpoint: A folder to keep the state in. The same call then resumes.
         devices: Those to share each batch among. By default, all of `jax.devices()`.
         progress: Called for each epoch, when it has ended. A small model's short epochs end in groups.
-        risk, loss, inequality, basis, sampler, coordinates, delta, constants, trains: As for
-            `objective`.
-        tempering_steps: As for `objective`. By default 1,000, but at most a third of the steps.
+        loss: "smoothed" is the risk's smooth form: for the error, with the last layer's noise integrated out.
+            "logistic" and "cross-entropy" are one loss, in bits, for one output or k. Or a function
+            (logits, labels), in the risk's units.
+        inequality: "kl" for kl⁻¹, "sqrt" for L̂ + √(c/2), a name from `nonvacuous.bounds.relaxations`, an
+            `Inequality`, or a function (error, c).
+        basis: Where the posterior is diagonal. None means in the weights' own axes.
+        sampler: "auto" uses local reparameterisation where it is exact. "weights" draws once a batch.
+            "moments" is "auto" without the noise of a ReLU layer that feeds a single output, and so needs
+            fewer steps. It treats that output as Gaussian, which suits a wide layer.
+        coordinates: "whitened", or the "raw" means and log standard deviations of Dziugaite and Roy (2017).
+        delta: The δ in the bound's complexity term c = (KL + C + ln(2√n/δ))/n.
+        constants: Whose form of c: "maurer" or "dziugaite-roy".
+        tempering_steps: The smoothed loss turns from −ln p into the error over so many steps, which may be 0.
+            By default 1,000, but at most a third of the steps.
+        trains: "both", or only the posterior's "mean" or its "variance". λ is always trained.
 
     Returns:
         The posterior, and each epoch's estimates. They are not certificates; `certify` makes one.
@@ -106,92 +120,129 @@ def fit(
     Raises:
         DivergenceError: If the numbers stop being finite.
 
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> data = x, x[:, 0] > 0
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
     >>> posterior, history = nv.fit(model, prior, data, key=key, steps=300)
     >>> history[-1]["estimate"] < history[0]["estimate"]
     True
     """
     check_prior(prior)
     check_same_encoder(prior.pretrained, model, data)
+    key = typed_key(key)
     whole, given = trace_on(model, prior.mean, data, prior.frozen, risk=risk)
     numbered = checked_groups(groups, len(given.y))
-    if epochs is None and steps is None:
-        steps = max(Batches.plan(len(given.y), batch_size, _EPOCHS, None).steps, _MIN_STEPS)
-    batches, bound = Batches.plan(len(given.y), batch_size, epochs, steps), prior.bound_rows(given, numbered)
+    batches = _batches(len(given.y), batch_size, epochs, steps)
+    bound_rows = prior.bound_rows(given, numbered)
     if tempering_steps is None:
         tempering_steps = min(DEFAULT_TEMPERING_STEPS, batches.steps // 3)
     method = Method(loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains)
+
     network, examples = on_precomputed_features(whole, prior, given)
-    objective = objective_of(network, examples, prior, method, risk, numbered, bound)
-    optimizer = cosine_adam(batches.steps) if optimizer is None else checked_optimiser(optimizer)
-    if objective.method.held:
-        optimizer = _holding(objective.method.held, optimizer)
+    objective = objective_of(network, examples, prior, method, risk, numbered, bound_rows)
+
     # A TrainState's other collections saw the bound's rows, so the prior's are kept.
-    start, variance = plain(start.params if isinstance(start, TrainState) else start), plain(variance)
+    start = plain(start.params if isinstance(start, TrainState) else start)
+    variance = plain(variance)
     params, state = objective.init(start, variance=variance)
-    untrained = prior.split is None and prior.origin != "declared" and start is None and variance is None
-    free = (objective.method.coordinates, objective.method.trains) == ("whitened", "both")
-    if untrained and free and prior.family.tapered:
+    if start is None and variance is None and _starts_on_a_saddle(prior, method):
         params = _off_the_saddle(params, stream(key, "start"))
-    settings = {
-        "prior's grid": repr((prior.grid, prior.candidates)),
-        "start": fingerprint(jax.tree.leaves((start, variance))),
-        "start given": start is not None,
-        "risk": objective.risk.describe(),
-    }
-    for name, value in vars(objective.method).items():
-        settings[name] = "custom" if callable(value) or isinstance(value, Inequality) else repr(value)
+
+    if optimizer is None:
+        optimizer = cosine_adam(batches.steps)
+    if method.untrained:
+        optimizer = _never_updating(method.untrained, optimizer)
+
     job = Job(
-        "PAC-Bayes training",
+        stage="PAC-Bayes training",
         # The loop feeds each batch its weights.
-        replace(objective, weights=jnp.zeros(0)),
-        Info,
-        optimizer,
-        examples,
-        batches,
-        key,
-        Devices.of(devices),
-        prior,
-        settings,
-        convolves=network.convolves,
-        given=None if network is whole else (whole, given),
-        weights=training_weights(risk, given.y, numbered),
-        stand_in=lambda state: objective._projected(state, examples.x, batches.steps * batches.size),
-        untraced={} if method.beta is None else {"beta": method.beta},
+        function=replace(objective, weights=jnp.asarray(np.zeros(0, np.float32))),
+        params=params,
+        state=state,
+        optimizer=optimizer,
+        data=TrainingSet(whole, given, network, examples, training_weights(risk, given.y, numbered)),
+        batches=batches,
+        key=key,
+        devices=Devices.of(devices),
+        prior=prior,
+        settings={
+            "prior's grid": repr((prior.grid, prior.candidates)),
+            "start": fingerprint(jax.tree.leaves((start, variance))),
+            "start given": start is not None,
+            "risk": objective.risk.describe(),
+            **objective.method.settings(),
+        },
+        project=functools.partial(_projections, objective, examples, batches),
     )
-    params, state, history = minimise(job, params, state, progress, checkpoint)
-    return replace(objective.posterior(params, state), columns=column_names(data)), history
-
-
-@jax.jit
-def _off_the_saddle(params: Trainable, key: jax.Array) -> Trainable:
-    """Start a structured prior's posterior at random means, with little noise.
-
-    A structured prior's noise drowns its initial weights. From there, a deep network's gradient is all noise.
-    """
-    location = tuple(draw / 2 for draw in normals(key, [each.shape for each in params.location]))
-    return params._replace(location=location, spread=tuple(each + math.log(0.1) for each in params.spread))
+    trained = minimise(job, progress, checkpoint)
+    posterior = objective.posterior(trained.params, trained.state)
+    return replace(posterior, columns=column_names(data)), trained.history
 
 
 def cosine_adam(steps: int, rate: float = 0.1) -> optax.GradientTransformation:
-    """Make the optimiser that `fit` uses by default: Adam, with a short warm-up and a cosine decay.
+    """Make the optimiser that `fit` uses by default: Adam, with a short warm-up and a cosine decay to 0.
 
     Args:
-        steps: How long training is.
+        steps: How long training is. The warm-up takes a twentieth of it, but at most 200 steps.
         rate: The highest learning rate.
 
     Returns:
         An optax optimiser.
 
-    >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300, optimizer=cosine_adam(300))
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> data = x, x[:, 0] > 0
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300, optimizer=nv.cosine_adam(300))
     """
-    warm_up = min(200, steps // 20)
+    warm_up = min(_MAX_WARM_UP, steps // 20)
     return optax.adam(optax.warmup_cosine_decay_schedule(0, rate, warm_up, max(steps, 1)))
 
 
-def _holding(part: str, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+def _batches(n: int, size: int, epochs: int | None, steps: int | None) -> Batches:
+    if epochs is None and steps is None:
+        steps = max(Batches.plan(n, size, epochs=_EPOCHS).steps, _MIN_STEPS)
+    return Batches.plan(n, size, epochs=epochs, steps=steps)
+
+
+def _starts_on_a_saddle(prior: Prior, method: Method) -> bool:
+    """Whether the prior's noise drowns its untrained mean, and training is free to start elsewhere.
+
+    From such a prior, a deep network's gradient is all noise.
+    """
+    is_untrained = prior.split is None and prior.origin != "declared"
+    is_free = method.coordinates == "whitened" and method.trains == "both"
+    return prior.family.tapered and is_untrained and is_free
+
+
+@jax.jit
+def _off_the_saddle(params: Trainable, key: jax.Array) -> Trainable:
+    """Start at random means, half as wide as the prior, and with a tenth of its variance."""
+    draws = normals(key, [each.shape for each in params.location])
+    location = tuple(draw / 2 for draw in draws)
+    spread = tuple(each + math.log(0.1) for each in params.spread)
+    return params._replace(location=location, spread=spread)
+
+
+def _never_updating(part: str, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
     """Wrap an optimiser so that it never updates `part`. Weight decay would, even without a gradient."""
 
     def without(updates: Any, _: Any) -> Any:
         return updates._replace(**{part: optax.tree.zeros_like(getattr(updates, part))})
 
-    return optax.chain(optimizer, optax.stateless(without))
+    return optax.chain(checked_optimiser(optimizer), optax.stateless(without))
+
+
+def _projections(
+    objective: Objective, examples: Examples, batches: Batches, state: State
+) -> Projected | None:
+    """The examples' projections on the state's bases, if they can stand in for the features."""
+    pairs = zip(objective.slots, state.bases, strict=True)
+    bases = {slot.weights: basis for slot, basis in pairs if basis is not None}
+    reads = batches.steps * batches.size
+    return projections(objective.forward.sampler, objective.prior, bases, examples.x, reads)

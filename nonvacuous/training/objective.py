@@ -1,35 +1,36 @@
-"""The PAC-Bayes objective: a pure function for any optax loop, and the choices that define it."""
+"""The PAC-Bayes objective: a pure function for any optax loop."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.bounds.choice import InequalityChoice, as_inequality
+from nonvacuous.bounds.choice import InequalityChoice
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, MIN_EXAMPLES, Constants, Setting
-from nonvacuous.bounds.relaxations import INEQUALITIES, catoni
-from nonvacuous.core.errors import DivergenceError, InputError, check_choice, check_count
+from nonvacuous.bounds.relaxations import catoni
+from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data, Examples, Rows
-from nonvacuous.inputs.features import Batch, Features, checked_inputs, taken
+from nonvacuous.inputs.features import Batch, checked_inputs, taken
 from nonvacuous.inputs.frames import ColumnNames, column_names
 from nonvacuous.inputs.groups import Groups, Unit, among, checked_groups, shares, unit_count, unit_of
 from nonvacuous.inputs.parameters import leaves_like
+from nonvacuous.proof.dense import DenseLayer
 from nonvacuous.proof.network import Network, trace_on
 from nonvacuous.proof.posterior import LOG_RATIO_LIMIT, Block, Posterior, Slot
 from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.proof.sampler import layers_under
 from nonvacuous.risks.risk import Risk
-from nonvacuous.risks.smoothing import Outputs, cross_entropy_in_bits, on_known_classes
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.training.basis import Eigenbasis, spread_rows
+from nonvacuous.training.basis import Eigenbasis, sampled_rows
 from nonvacuous.training.coordinates import (
     Coordinates,
     Trainable,
@@ -45,62 +46,16 @@ from nonvacuous.training.coordinates import (
 )
 from nonvacuous.training.forward import Forward, Projected, TrainingSampler
 from nonvacuous.training.gradients import check_constants_are_frozen
+from nonvacuous.training.method import DEFAULT_BASIS, DEFAULT_TEMPERING_STEPS, Loss, LossName, Method, Trains
 from nonvacuous.training.sgd import weighted_mean
 
+# The running error is a plain mean at first, and then gives each batch this weight.
 _FORGETTING = 0.02
-_FIRST_TEMPER = 0.02
 # kl⁻¹ is flat at an error of 1, where training could never start. Its tangent here serves instead.
-_HIGHEST_ERROR = 0.9
+_MAX_ERROR = 0.9
 
 Bases = tuple[jax.Array | None, ...]
-
-
-LossName = Literal["smoothed", "logistic", "cross-entropy"]
-Loss = Callable[[jax.Array, jax.Array], jax.Array]
-Trains = Literal["both", "mean", "variance"]
-
-DEFAULT_BASIS, DEFAULT_TEMPERING_STEPS = Eigenbasis(), 1000
-
-
-@dataclass(frozen=True)
-class Method:
-    """The choices of `objective`, which describes them. None can make a certificate false."""
-
-    loss: LossName | Loss = "smoothed"
-    inequality: InequalityChoice = "kl"
-    basis: Eigenbasis | None = DEFAULT_BASIS
-    sampler: TrainingSampler = "auto"
-    coordinates: Coordinates = "whitened"
-    delta: float = DEFAULT_DELTA
-    constants: Constants = "maurer"
-    tempering_steps: int = DEFAULT_TEMPERING_STEPS
-    trains: Trains = "both"
-
-    def __post_init__(self) -> None:
-        if not callable(self.loss):
-            check_choice("loss", self.loss, get_args(LossName))
-        # Any objective gives a valid posterior, so an inequality is probed only when it certifies.
-        as_inequality(self.inequality, INEQUALITIES)
-        if not isinstance(self.basis, Eigenbasis | None):
-            raise InputError(f"basis must be an Eigenbasis or None, not {self.basis!r}.")
-        check_choice("coordinates", self.coordinates, get_args(Coordinates))
-        check_count("tempering_steps", self.tempering_steps, minimum=0)
-        check_choice("trains", self.trains, get_args(Trains))
-
-    @property
-    def held(self) -> str | None:
-        """The field of `Trainable` that is not trained, if there is one."""
-        return {"mean": "spread", "variance": "location"}.get(self.trains)
-
-    @property
-    def beta(self) -> float | None:
-        """Catoni's β, if the inequality is his at one that was fixed beforehand."""
-        return as_inequality(self.inequality, INEQUALITIES).fixed_beta
-
-    def bound(self, error: jax.Array, nats: jax.Array, setting: Setting) -> jax.Array:
-        """The chosen inequality, where `nats` is KL plus the prior's selection cost."""
-        inequality = as_inequality(self.inequality, INEQUALITIES)
-        return jnp.asarray(inequality.estimate(error, nats + inequality.cost, setting), jnp.float32)
+"""Each block's stored directions, if it has any."""
 
 
 class State(NamedTuple):
@@ -143,17 +98,20 @@ class Objective:
     """The function that `objective` makes. It is a pytree, so it can be an argument of compiled code.
 
     Attributes:
+        prior: The prior that KL is measured from.
         n: The examples or groups that the certificate will count.
         weights: Each row's weight in the risk that is trained. Their mean is 1.
-        beta, log_variance: Catoni's β and the prior's ln λ, where they are fixed. They are arrays, so that
-            compiled code serves any values.
     """
 
     prior: Prior
     bases: Bases = field(repr=False)
-    rows: Batch = field(repr=False)
+    # The features from which a hidden layer's basis is measured again, when `init` is given a start.
+    basis_rows: Batch | None = field(repr=False)
     weights: jax.Array = field(repr=False)
     class_weights: jax.Array | None = field(repr=False)
+    # Catoni's β and the prior's ln λ, where they are fixed. As arrays, any values share the compiled code.
+    beta: jax.Array | None = field(repr=False)
+    log_variance: jax.Array | None = field(repr=False)
     slots: tuple[Slot, ...] = field(repr=False, metadata={"static": True})
     forward: Forward = field(repr=False, metadata={"static": True})
     method: Method = field(metadata={"static": True})
@@ -162,8 +120,6 @@ class Objective:
     risk: Risk = field(metadata={"static": True})
     unit: Unit = field(metadata={"static": True})
     columns: ColumnNames = field(default=(), repr=False, metadata={"static": True})
-    beta: jax.Array | None = field(default=None, repr=False)
-    log_variance: jax.Array | None = field(default=None, repr=False)
 
     def __call__(
         self, params: Trainable, state: State, batch: Data, key: jax.Array
@@ -174,7 +130,8 @@ class Objective:
         changes nothing: the value is loss + √(c/2).
 
         Args:
-            params, state: From `init`, or from the last step.
+            params: The parameters, from `init` or from the optimiser.
+            state: The state, from `init` or from the last call.
             batch: Features and labels. With groups, `(x[rows], y[rows], objective.weights[rows])`.
             key: Gives the noise. It may be the same at every step.
 
@@ -182,47 +139,33 @@ class Objective:
             The value to differentiate, which is divided by the risk's maximum; and
             the next state with the batch's `Info`.
 
+        >>> import jax, numpy as np, nonvacuous as nv
+        >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+        >>> data = x, x[:, 0] > 0
+        >>> model = nv.MLP(hidden=(8,))
+        >>> key = jax.random.key(0)
+        >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
         >>> objective = nv.objective(model, prior, data)
-        >>> grads, (state, info) = jax.jit(jax.grad(objective, has_aux=True))(*objective.init(), data, key)
+        >>> params, state = objective.init()
+        >>> value, (state, info) = jax.jit(objective)(params, state, data, key)
+        >>> float(info.kl)
+        0.0
         """
-        method = self.method
-        if method.held:
-            params = params._replace(**{method.held: jax.lax.stop_gradient(getattr(params, method.held))})
-        log_variance = self.log_variance
-        if log_variance is None:
-            log_variance = prior_log_variance(method.coordinates, self.prior.grid, params.prior_offset)
-        kl = jnp.float32(0)
-        for part in self._parts(params, log_variance):
-            kl += self.prior.family.kl_share(part[0]) * kl_estimate(
-                method.coordinates, self.prior.grid, *part
-            )
+        untrained = self.method.untrained
+        if untrained:
+            params = params._replace(**{untrained: jax.lax.stop_gradient(getattr(params, untrained))})
+        log_variance = self._log_variance(params)
+        kl = self._kl(params, log_variance)
         nats = kl + self.prior.relaxed_cost(log_variance)
+        loss, error = self._loss_and_error(params, state, log_variance, batch, key)
 
-        # Folding in the step keeps the noise fresh even if the caller passes one key every time.
-        noise = jax.random.fold_in(stream(key, "train"), state.step)
-        # In raw coordinates the weights do not depend on λ. Saying so spares several passes over them.
-        held = jax.lax.stop_gradient(log_variance) if method.coordinates == "raw" else log_variance
-        posterior = Posterior(self.prior, held, self._blocks(params, state, held))
-        outputs = self.forward(posterior, self._features(batch[0]), noise)
-        targets, most = self.risk.batch_targets(batch[1], *outputs.logits.shape), self.risk.maximum
-        weights = self._weights(batch, targets)
-        loss = weighted_mean(self._losses(outputs, targets, state.step), weights) / most
-        error = (
-            weighted_mean(self.risk.clipped(jax.lax.stop_gradient(outputs.logits), targets), weights) / most
-        )
-
-        point = jnp.minimum(state.error, _HIGHEST_ERROR)
-        estimate = self._bound(point, nats) + state.slope * (state.error - point)
-        rate = jnp.maximum(1 / (state.step + 1).astype(jnp.float32), _FORGETTING)
-        running = state.error + rate * (error - state.error)
-        point = jnp.minimum(running, _HIGHEST_ERROR)
-        slope = jax.grad(self._bound)(point, jax.lax.stop_gradient(nats))
-        following = State(state.bases, running, slope, state.step + 1)
+        tangent_point = jnp.minimum(state.error, _MAX_ERROR)
+        estimate = self._bound(tangent_point, nats) + state.slope * (state.error - tangent_point)
+        following = self._next_state(state, error, nats)
         value = estimate + state.slope * (loss - state.error)
-        return value, (
-            following,
-            Info(most * estimate, most * loss, most * error, kl, jnp.mean(log_variance)),
-        )
+        maximum = self.risk.maximum
+        info = Info(maximum * estimate, maximum * loss, maximum * error, kl, jnp.mean(log_variance))
+        return value, (following, info)
 
     def init(self, start: Params | None = None, *, variance: Params | None = None) -> tuple[Trainable, State]:
         """Make the parameters and the state that training starts from.
@@ -236,9 +179,16 @@ class Objective:
         Returns:
             The parameters, for the optimiser; and the state, which never reaches it.
 
+        >>> import jax, numpy as np, nonvacuous as nv
+        >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+        >>> data = x, x[:, 0] > 0
+        >>> model = nv.MLP(hidden=(8,))
+        >>> key = jax.random.key(0)
+        >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
         >>> params, state = nv.objective(model, prior, data).init(variance=0.01)
         """
-        weights, bases = jax.tree.leaves(self.prior.mean), self.bases
+        weights = jax.tree.leaves(self.prior.mean)
+        bases = self.bases
         if start is not None:
             weights = leaves_like(self.prior, start, "start")
             check_start(self.prior, weights)
@@ -246,18 +196,26 @@ class Objective:
         if isinstance(variance, float):
             variance = jax.tree.map(lambda leaf: np.full(leaf.shape, variance), self.prior.mean)
         variances = None if variance is None else leaves_like(self.prior, variance, "variance")
-        params, state = self._first(weights, variances, bases)
-        return params, state
+        params: Trainable = self._first_params(weights, variances, bases)
+        running: tuple[Any, ...] = jax.device_put((np.float32(0.5), np.float32(1), np.int32(0)))
+        return params, State(bases, *running)
 
     def posterior(self, params: Trainable, state: State) -> Posterior:
         """Turn trained parameters into a posterior, with the prior's variance rounded to its grid.
 
         Args:
-            params, state: From the last step.
+            params: The parameters after the last step.
+            state: The state after the last step.
 
         Returns:
             The posterior, for `certify`.
 
+        >>> import jax, numpy as np, nonvacuous as nv
+        >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+        >>> data = x, x[:, 0] > 0
+        >>> model = nv.MLP(hidden=(8,))
+        >>> key = jax.random.key(0)
+        >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
         >>> objective = nv.objective(model, prior, data)
         >>> round(objective.posterior(*objective.init()).kl(), 6)
         0.0
@@ -267,32 +225,70 @@ class Objective:
         grid = self.prior.grid
         relaxed = _prior_log_variance(self.method.coordinates, grid, params.prior_offset)
         log_variance = jax.device_put(grid.log_variance(grid.nearest(relaxed)))
-        blocks = _final_blocks(self, params, state, log_variance)
+        blocks = self._final_blocks(params, state, log_variance)
         return Posterior(self.prior, log_variance, blocks, self.unit == "group", self.columns)
+
+    def _log_variance(self, params: Trainable) -> jax.Array:
+        """The prior's ln λ."""
+        if self.log_variance is not None:
+            return self.log_variance
+        return prior_log_variance(self.method.coordinates, self.prior.grid, params.prior_offset)
+
+    def _kl(self, params: Trainable, log_variance: jax.Array) -> jax.Array:
+        kl = jnp.float32(0)
+        for location, spread, own in self._parts(params, log_variance):
+            share = self.prior.family.kl_share(location)
+            kl += share * kl_estimate(self.method.coordinates, self.prior.grid, location, spread, own)
+        return jnp.asarray(kl)
+
+    def _loss_and_error(
+        self, params: Trainable, state: State, log_variance: jax.Array, batch: Data, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """A batch's mean loss, and its risk, both divided by the risk's maximum."""
+        # Folding in the step keeps the noise fresh even if the caller passes one key every time.
+        noise = jax.random.fold_in(stream(key, "train"), state.step)
+        if self.method.coordinates == "raw":
+            # In these coordinates the weights do not depend on λ. Saying so spares several passes over them.
+            log_variance = jax.lax.stop_gradient(log_variance)
+        posterior = Posterior(self.prior, log_variance, self._blocks(params, state, log_variance))
+        outputs = self.forward(posterior, self._features(batch[0]), noise)
+        targets = self.risk.batch_targets(batch[1], *outputs.logits.shape)
+        weights = self._batch_weights(batch, targets)
+
+        losses = self.method.losses(self.risk, outputs, targets, state.step)
+        loss = weighted_mean(losses, weights) / self.risk.maximum
+        errors = self.risk.clipped(jax.lax.stop_gradient(outputs.logits), targets)
+        return loss, weighted_mean(errors, weights) / self.risk.maximum
+
+    def _next_state(self, state: State, error: jax.Array, nats: jax.Array) -> State:
+        """Add a batch's error to the running mean, and take the inequality's slope there."""
+        rate = jnp.maximum(1 / (state.step + 1).astype(jnp.float32), _FORGETTING)
+        running = state.error + rate * (error - state.error)
+        slope = jax.grad(self._bound)(jnp.minimum(running, _MAX_ERROR), jax.lax.stop_gradient(nats))
+        return State(state.bases, running, slope, state.step + 1)
 
     def _bound(self, error: jax.Array, nats: jax.Array) -> jax.Array:
         if self.beta is None:
             return self.method.bound(error, nats, self.setting)
-        return jnp.asarray(
-            catoni(error, nats, float(self.setting.n), self.setting.delta, self.beta), jnp.float32
-        )
-
-    def _projected(self, state: State, x: Features, reads: int) -> Projected | None:
-        bases = {slot.weights: basis for slot, basis in zip(self.slots, state.bases, strict=True)}
-        return self.forward.projected(self.prior, bases, x, reads)
+        bound = catoni(error, nats, float(self.setting.n), self.setting.delta, self.beta)
+        return jnp.asarray(bound, jnp.float32)
 
     def _features(self, x: Any) -> Batch:
+        """A batch's features in the form that the network takes. A user's own loop may pass any form."""
         if isinstance(x, Projected):
             return x
         leaves = jax.tree.leaves(x)
-        if isinstance(x, list | tuple) and len(self.forward.sampler.network.inputs) == 1 < len(leaves):
+        takes_one_array = len(self.forward.sampler.network.inputs) == 1
+        if takes_one_array and isinstance(x, list | tuple) and len(leaves) > 1:
             return jnp.asarray(x)
-        traced = any(isinstance(leaf, jax.Array) for leaf in leaves)
-        return x if traced else taken(checked_inputs(x, None), slice(None))
+        if any(isinstance(leaf, jax.Array) for leaf in leaves):
+            return x
+        return taken(checked_inputs(x, None), slice(None))
 
-    def _weights(self, batch: Data, targets: jax.Array) -> jax.Array | None:
+    def _batch_weights(self, batch: Data, targets: jax.Array) -> jax.Array | None:
         if len(batch) > 2:
-            if (weights := jnp.asarray(batch[2], jnp.float32)).shape != targets.shape[:1]:
+            weights = jnp.asarray(batch[2], jnp.float32)
+            if weights.shape != targets.shape[:1]:
                 raise InputError(f"The batch has {len(targets)} rows, but weights of shape {weights.shape}.")
             return weights
         if self.unit == "group":
@@ -305,60 +301,58 @@ class Objective:
         return zip(params.location, params.spread, own, strict=True)
 
     def _blocks(self, params: Trainable, state: State, log_variance: jax.Array) -> tuple[Block, ...]:
-        coordinates, grid, leaves = self.method.coordinates, self.prior.grid, jax.tree.leaves(self.prior.mean)
-        parts = zip(self._parts(params, log_variance), state.bases, self.slots, strict=True)
-        return tuple(
-            as_block(*to_whitened(coordinates, grid, *part), basis, slot, leaves)
-            for part, basis, slot in parts
-        )
+        leaves = jax.tree.leaves(self.prior.mean)
+        blocks = []
+        for part, basis, slot in zip(self._parts(params, log_variance), state.bases, self.slots, strict=True):
+            shift, log_ratio = to_whitened(self.method.coordinates, self.prior.grid, *part)
+            blocks.append(as_block(shift, log_ratio, basis, slot, leaves))
+        return tuple(blocks)
 
-    def _losses(self, outputs: Outputs, labels: jax.Array, step: jax.Array) -> jax.Array:
-        if self.method.loss == "smoothed":
-            steps = self.method.tempering_steps
-            temper = jnp.clip(step.astype(jnp.float32) / steps, _FIRST_TEMPER, 1) if steps else None
-            return self.risk.smoothed_losses(outputs, labels, temper)
-        if not callable(loss := self.method.loss):
-            return self.risk.maximum * on_known_classes(
-                functools.partial(cross_entropy_in_bits, outputs.logits), labels
-            )
-        own = functools.partial(loss, outputs.logits)
-        return on_known_classes(own, labels) if self.risk.classifies else own(labels)
+    @jax.jit
+    def _final_blocks(self, params: Trainable, state: State, log_variance: jax.Array) -> tuple[Block, ...]:
+        """The blocks in the form that a certificate takes."""
+        blocks = map(with_silent_units, self._blocks(params, state, log_variance))
+        limits = (-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+        return tuple(replace(block, log_ratio=jnp.clip(block.log_ratio, *limits)) for block in blocks)
 
     def _bases_at(self, weights: Sequence[jax.Array]) -> Bases:
         """The bases for a network with these weights. A first layer's does not depend on them."""
-        network, choice, bases = self.forward.sampler.network, self.method.basis, list(self.bases)
-        for layer in layers_under(self.prior, network):
-            if choice and choice.covers(layer, weights) and self.rows is not None:
-                position = self.slots.index(layer.slot)
-                if bases[position] is None or not layer.first:
-                    taper = self.prior.layer_of(layer.slot.weights).taper
-                    bases[position] = choice.measure(network, layer, taper, weights, self.rows)
+        eigenbasis = self.method.basis
+        if eigenbasis is None or self.basis_rows is None:
+            return self.bases
+        network = self.forward.sampler.network
+        bases = list(self.bases)
+        for layer in _rotated_layers(eigenbasis, network, self.prior):
+            position = self.slots.index(layer.slot)
+            if bases[position] is None or not layer.first:
+                taper = self.prior.layer_of(layer.slot.weights).taper
+                bases[position] = eigenbasis.measure(network, layer, taper, weights, self.basis_rows)
         return tuple(bases)
 
     @jax.jit
-    def _first(
+    def _first_params(
         self, weights: list[jax.Array], variances: list[jax.Array] | None, bases: Bases
-    ) -> tuple[Trainable, State]:
-        pairs, distances = [], whitened_distances(self.prior, weights)
+    ) -> Trainable:
+        """The parameters of the posterior that is nearest to these means and variances of the weights."""
+        distances = whitened_distances(self.prior, weights)
+        sampled_outputs = {layer.slot for layer in self.forward.sampler.local}
+        locations = []
+        spreads = []
         for slot, basis in zip(self.slots, bases, strict=True):
-            distance, variance = slot.gather(distances), None if variances is None else slot.gather(variances)
+            distance = slot.gather(distances)
+            variance = None if variances is None else slot.gather(variances)
             if basis is not None:
-                distance, variance = basis.T @ distance, None if variance is None else basis.T**2 @ variance
-            pair = from_moments(self.method.coordinates, self.prior.grid, distance, variance)
-            local = any(layer.slot == slot for layer in self.forward.sampler.local)
-            pairs.append([active_units(self.prior, slot, each) for each in pair] if local else list(pair))
-        location, spread = zip(*pairs, strict=True)
-        state = State(bases, jnp.float32(0.5), jnp.float32(1), jnp.int32(0))
-        return Trainable(location, spread, jnp.zeros(self.prior.family.variances, jnp.float32)), state
-
-
-@jax.jit
-def _final_blocks(
-    objective: Objective, params: Trainable, state: State, log_variance: jax.Array
-) -> tuple[Block, ...]:
-    blocks = map(with_silent_units, objective._blocks(params, state, log_variance))
-    limits = (-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
-    return tuple(replace(block, log_ratio=jnp.clip(block.log_ratio, *limits)) for block in blocks)
+                distance = basis.T @ distance
+                variance = None if variance is None else basis.T**2 @ variance
+            location, spread = from_moments(self.method.coordinates, self.prior.grid, distance, variance)
+            if slot in sampled_outputs:
+                location = active_units(self.prior, slot, location)
+                spread = active_units(self.prior, slot, spread)
+            locations.append(location)
+            spreads.append(spread)
+        return Trainable(
+            tuple(locations), tuple(spreads), jnp.zeros(self.prior.family.variances, jnp.float32)
+        )
 
 
 _prior_log_variance = jax.jit(prior_log_variance, static_argnums=(0, 1))
@@ -387,10 +381,11 @@ def objective(
     No choice here can make a certificate false.
 
     Args:
-        model, groups: As for `certify`.
+        model: A Linen, NNX or Equinox module, or a function `apply(params, x)` that returns logits.
         prior: From `Prior.at_init`, `Prior.declared` or `Prior.learn`.
         data: All the features and labels. They give n and the basis.
         risk: What will be certified. For one class's error, the balanced error is minimised.
+        groups: Each row's group, if rows come in groups. Every group then weighs the same.
         loss: "smoothed" is the risk's smooth form: for the error, with the last layer's noise integrated out.
             "logistic" and "cross-entropy" are one loss, in bits, for one output or k. Or a function
             (logits, labels), in the risk's units.
@@ -401,7 +396,7 @@ def objective(
             "moments" is "auto" without the noise of a ReLU layer that feeds a single output, and so needs
             fewer steps. It treats that output as Gaussian, which suits a wide layer.
         coordinates: "whitened", or the "raw" means and log standard deviations of Dziugaite and Roy (2017).
-        delta: The δ in c.
+        delta: The δ in the bound's complexity term c = (KL + C + ln(2√n/δ))/n.
         constants: Whose form of c: "maurer" or "dziugaite-roy".
         tempering_steps: The smoothed loss turns from −ln p into the error over so many steps, which may be 0.
         trains: "both", or only the posterior's "mean" or its "variance". λ is always trained.
@@ -409,6 +404,12 @@ def objective(
     Returns:
         The objective. Start from its `init`, and end with its `posterior`.
 
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> data = x, x[:, 0] > 0
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
     >>> nv.objective(model, prior, data, inequality="quadratic").n
     1000
     """
@@ -416,8 +417,8 @@ def objective(
     method = Method(loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains)
     network, examples = trace_on(model, prior.mean, data, prior.frozen, risk=risk)
     numbered = checked_groups(groups, len(examples.y))
-    bound = prior.bound_rows(examples, numbered)
-    made = objective_of(network, examples, prior, method, risk, numbered, bound)
+    bound_rows = prior.bound_rows(examples, numbered)
+    made = objective_of(network, examples, prior, method, risk, numbered, bound_rows)
     return replace(made, columns=column_names(data))
 
 
@@ -428,54 +429,66 @@ def objective_of(
     method: Method,
     risk: Risk,
     groups: Groups,
-    bound: Rows,
+    bound_rows: Rows,
 ) -> Objective:
-    """The objective for a traced model, where the `bound` is computed on those rows."""
-    if not (risk.classifies or method.loss == "smoothed" or callable(method.loss)):
-        raise InputError(
-            f"The loss {method.loss!r} is a classifier's, and does not fit the risk {risk.name!r}."
-        )
+    """The objective for a traced model and checked examples, of which the bound counts `bound_rows`."""
+    method.check_risk(risk)
     check_constants_are_frozen(network, prior)
-    method = method if prior.family.takes_a_basis else replace(method, basis=None)
-    setting, y = Setting(unit_count(groups, bound), method.delta, method.constants), examples.y
+    if not prior.family.takes_a_basis:
+        method = replace(method, basis=None)
+
+    y = examples.y
+    setting = Setting(unit_count(groups, bound_rows), method.delta, method.constants)
     setting.check()
-    weights, class_weights = risk.trained.row_weights(y, groups), None
+    weights = risk.trained.row_weights(y, groups)
+    class_weights = None
     if risk.trained.by_class:
-        setting = _balanced(setting, y[bound], among(groups, bound))
+        setting = _balanced(setting, y[bound_rows], among(groups, bound_rows))
         class_weights = np.zeros(max(2, network.outputs), np.float32)
         class_weights[y[y >= 0]] = weights[y >= 0]
-    forward, centre = Forward.of(method.sampler, network, prior), jax.tree.leaves(prior.mean)
-    layers = layers_under(prior, network)
-    rotated = [layer for layer in layers if method.basis and method.basis.covers(layer, centre)]
-    dense = [layer.slot for layer in layers if layer in rotated or layer in forward.sampler.local]
-    taken = {leaf for slot in dense for leaf in slot.leaves}
-    slots = (*dense, *(Slot(leaf) for leaf in prior.free if leaf not in taken))
-    rows, n = spread_rows(examples), unit_count(groups, bound[risk.counted(y[bound])])
-    weighting = (jax.device_put(weights), jax.device_put(class_weights))
-    bare = Objective(
-        prior,
-        (None,) * len(slots),
-        rows,
-        *weighting,
-        slots,
-        forward,
-        method,
-        n,
-        setting,
-        risk.trained,
-        unit_of(groups),
-        beta=None if method.beta is None else jnp.float32(method.beta),
+
+    forward = Forward.of(method.sampler, network, prior)
+    rotated = _rotated_layers(method.basis, network, prior)
+    slots = _slots(network, prior, [*rotated, *forward.sampler.local])
+    made = Objective(
+        prior=prior,
+        bases=(None,) * len(slots),
+        basis_rows=sampled_rows(examples) if rotated else None,
+        weights=jax.device_put(weights),
+        class_weights=jax.device_put(class_weights),
+        beta=None if method.beta is None else jax.device_put(np.float32(method.beta)),
         log_variance=_only_log_variance(prior),
+        slots=slots,
+        forward=forward,
+        method=method,
+        n=unit_count(groups, bound_rows[risk.counted(y[bound_rows])]),
+        setting=setting,
+        risk=risk.trained,
+        unit=unit_of(groups),
     )
-    kept = None if all(layer.first for layer in rotated) else rows
-    return replace(bare, bases=bare._bases_at(centre), rows=kept)
+    made = replace(made, bases=made._bases_at(jax.tree.leaves(prior.mean)))
+    # Only a hidden layer's basis is ever measured again.
+    return replace(made, basis_rows=None) if all(layer.first for layer in rotated) else made
+
+
+def _rotated_layers(basis: Eigenbasis | None, network: Network, prior: Prior) -> list[DenseLayer]:
+    """The dense layers whose posterior is diagonal in a basis of their own."""
+    leaves = jax.tree.leaves(prior.mean)
+    return [layer for layer in layers_under(prior, network) if basis and basis.covers(layer, leaves)]
+
+
+def _slots(network: Network, prior: Prior, joined: Sequence[DenseLayer]) -> tuple[Slot, ...]:
+    """The posterior's blocks: the kernel and bias of each `joined` layer, and then each other free leaf."""
+    dense = [layer.slot for layer in layers_under(prior, network) if layer in joined]
+    covered = {leaf for slot in dense for leaf in slot.leaves}
+    return (*dense, *(Slot(leaf) for leaf in prior.free if leaf not in covered))
 
 
 def _only_log_variance(prior: Prior) -> jax.Array | None:
     """ln λ, if the prior's grid leaves no choice."""
     if prior.grid.size > 1:
         return None
-    return jnp.full(prior.family.variances, prior.grid.highest, jnp.float32)
+    return jnp.asarray(np.full(prior.family.variances, prior.grid.highest, np.float32))
 
 
 def _balanced(setting: Setting, labels: NDArray[np.int32], groups: Groups) -> Setting:

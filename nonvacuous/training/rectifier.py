@@ -21,7 +21,7 @@ from nonvacuous.proof.sampler import Sampler
 # Keeps z finite where a unit has no noise.
 _MIN_VARIANCE = 1e-20
 # Beyond this, z² would magnify the rounding of Φ(z).
-_FAR = 6.0
+_MAX_Z = 6.0
 
 
 class Rectifier(NamedTuple):
@@ -34,21 +34,30 @@ class Rectifier(NamedTuple):
 
 def rectifier_of(sampler: Sampler, prior: Prior) -> Rectifier | None:
     """Find the ReLU whose outputs are all that the last layer reads, and are read by nothing else."""
-    network, last = sampler.network, next((layer for layer in sampler.local if layer.last), None)
+    network = sampler.network
+    last = next((layer for layer in sampler.local if layer.last), None)
     if last is None or network.outputs != 1 or prior.layer_of(last.slot.weights).taper.image:
         return None
     graph = Graph(network.program.jaxpr, prior.free)
     for hidden in sampler.local:
         product: Any = graph.equations[hidden.equation].outvars[0]
-        value: Any = graph.reshaped(product)
-        if (use := graph.sole_use(value)) and use.primitive.name == "add":
-            value = graph.reshaped(use.outvars[0])
-        use = graph.sole_use(value)
-        if use is None or not _is_relu(use) or value.aval.size != product.aval.size:
+        value = _after_the_bias(graph, product)
+        relu = graph.sole_use(value)
+        if relu is None or not _is_relu(relu) or value.aval.size != product.aval.size:
             continue
-        if graph.sole_use(graph.reshaped(use.outvars[0])) is graph.equations[last.equation]:
-            return Rectifier(hidden, graph.uses[value][0], [each is value for each in use.invars].index(True))
+        if graph.sole_use(graph.reshaped(relu.outvars[0])) is graph.equations[last.equation]:
+            operand = next(at for at, each in enumerate(relu.invars) if each is value)
+            return Rectifier(hidden, graph.uses[value][0], operand)
     return None
+
+
+def _after_the_bias(graph: Graph, product: Any) -> Any:
+    """Follow a layer's product through any reshapes, and through one addition if that comes next."""
+    value = graph.reshaped(product)
+    use = graph.sole_use(value)
+    if use is not None and use.primitive.name == "add":
+        return graph.reshaped(use.outvars[0])
+    return value
 
 
 def _is_relu(equation: JaxprEqn) -> bool:
@@ -56,9 +65,9 @@ def _is_relu(equation: JaxprEqn) -> bool:
     wrapped = equation.primitive.name == "custom_jvp_call"
     inner = equations(equation.params["call_jaxpr"]) if wrapped else [equation]
     steps = [each for each in inner if each.primitive.name != "jit"]
-    return [each.primitive.name for each in steps] == ["max"] and any(
-        isinstance(operand, Literal) and not np.any(operand.val) for operand in steps[0].invars
-    )
+    if [each.primitive.name for each in steps] != ["max"]:
+        return False
+    return any(isinstance(operand, Literal) and not np.any(operand.val) for operand in steps[0].invars)
 
 
 @jax.custom_jvp
@@ -77,10 +86,9 @@ def _derivative(
     """In closed form, which has far fewer terms than differentiating the formulas gives."""
     (mean, variance), below, density = _with_slopes(*primals)
     by_mean, by_variance = tangents
-    return (mean, variance), (
-        below * by_mean + density / 2 * by_variance,
-        2 * mean * (1 - below) * by_mean + (below - mean * density) * by_variance,
-    )
+    mean_tangent = below * by_mean + density / 2 * by_variance
+    variance_tangent = 2 * mean * (1 - below) * by_mean + (below - mean * density) * by_variance
+    return (mean, variance), (mean_tangent, variance_tangent)
 
 
 def _with_slopes(
@@ -88,10 +96,11 @@ def _with_slopes(
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array, jax.Array]:
     """The two moments, Φ(z), and φ(z)/s."""
     inverse = jax.lax.rsqrt(variance + _MIN_VARIANCE)
-    z = jnp.clip(mean * inverse, -_FAR, _FAR)
+    z = jnp.clip(mean * inverse, -_MAX_Z, _MAX_Z)
     below = (1 + jax.lax.erf(z / math.sqrt(2))) / 2
-    height = jnp.where(jnp.abs(z) < _FAR, jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi), 0)
+    height = jnp.where(jnp.abs(z) < _MAX_Z, jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi), 0)
     # The second moment less a², arranged so that nothing cancels when z is large.
     share = below + z**2 * below * (1 - below) + height * (z * (1 - 2 * below) - height)
-    moments = mean * below + variance * inverse * height, variance * jnp.maximum(share, 0)
-    return moments, below, height * inverse
+    new_mean = mean * below + variance * inverse * height
+    new_variance = variance * jnp.maximum(share, 0)
+    return (new_mean, new_variance), below, height * inverse

@@ -1,80 +1,93 @@
 """Ordinary training of one network, which the paper calls the first stage."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from numpy.typing import NDArray
 
 from nonvacuous.core.devices import DeviceList, Devices
 from nonvacuous.core.files import Folder
+from nonvacuous.core.randomness import typed_key
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data
-from nonvacuous.inputs.groups import Groups, checked_groups
+from nonvacuous.inputs.groups import checked_groups
 from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.network import Network, trace_on
 from nonvacuous.proof.prior import Prior, check_prior
-from nonvacuous.risks.risk import Risk, Targets
+from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.training.features import on_precomputed_features
-from nonvacuous.training.loop import Batches, History, Job, minimise
+from nonvacuous.training.batches import Batches
+from nonvacuous.training.checkpoint import History
+from nonvacuous.training.job import Job, TrainingSet, training_weights
+from nonvacuous.training.loop import minimise
+from nonvacuous.training.precompute import on_precomputed_features
 
-PAPER_SGD = optax.sgd(0.01, momentum=0.9)
+
+class _PaperSGD(optax.GradientTransformationExtraArgs):
+    """An optimiser that `help` can show in a line."""
+
+    def __repr__(self) -> str:
+        return "optax.sgd(0.01, momentum=0.9)"
+
+
+PAPER_SGD = _PaperSGD(*optax.sgd(0.01, momentum=0.9))
 
 
 class Score(NamedTuple):
+    """A batch's mean training loss, which for the error is the cross-entropy; and its risk."""
+
     loss: jax.Array
     error: jax.Array
 
 
-def scored(risk: Risk, logits: jax.Array, batch: Data, scale: float = 1.0) -> Score:
-    """A batch's mean training loss, which for the error is the cross-entropy; and its risk."""
-    _, targets, *weights = batch
-    losses = risk.fitting_losses(logits, targets, scale), risk.clipped(logits, targets)
-    return Score(*(weighted_mean(each, *weights) for each in losses))
+def scored(risk: Risk, logits: jax.Array, batch: Data, target_scale: Any) -> Score:
+    """Score the logits of a batch, which holds features, targets and perhaps weights."""
+    targets = batch[1]
+    weights = batch[2] if len(batch) > 2 else None
+    losses = risk.fitting_losses(logits, targets, target_scale)
+    errors = risk.clipped(logits, targets)
+    return Score(weighted_mean(losses, weights), weighted_mean(errors, weights))
 
 
-def weighted_mean(values: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+def weighted_mean(values: jax.Array, weights: jax.Array | None) -> jax.Array:
     """An unbiased estimate from one batch, for weights whose mean over all the rows is 1."""
     return jnp.mean(values if weights is None else weights * values)
 
 
-def training_weights(risk: Risk, targets: Targets, groups: Groups) -> NDArray[np.float32] | None:
-    """Each row's weight in training, or None if they are all 1."""
-    return None if groups is None and not risk.trained.by_class else risk.trained.row_weights(targets, groups)
-
-
-def separated(prior: Prior, leaves: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+def separated(prior: Prior, params: Params) -> tuple[list[jax.Array], list[jax.Array]]:
     """The leaves that are free, and those that are frozen and so must never reach an optimiser."""
-    return [leaves[place] for place in prior.free], [leaves[place] for place in prior.frozen]
+    leaves = jax.tree.leaves(params)
+    return [leaves[position] for position in prior.free], [leaves[position] for position in prior.frozen]
 
 
 def joined(prior: Prior, free: list[jax.Array], frozen: list[jax.Array]) -> Params:
-    """The inverse of `separated`, as a tree."""
+    """The inverse of `separated`."""
     leaves = dict(zip([*prior.free, *prior.frozen], [*free, *frozen], strict=True))
-    return jax.tree.unflatten(jax.tree.structure(prior.mean), [leaves[place] for place in sorted(leaves)])
+    return jax.tree.unflatten(jax.tree.structure(prior.mean), [leaves[at] for at in sorted(leaves)])
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _FittingLoss:
+    """The function that `train` minimises. Its parameters are the free leaves, and its state the frozen."""
+
     prior: Prior
     network: Network = field(metadata={"static": True})
     risk: Risk = field(metadata={"static": True})
-    scale: float = field(metadata={"static": True})
+    target_scale: float = field(metadata={"static": True})
 
     def __call__(
         self, free: list[jax.Array], frozen: list[jax.Array], batch: Data, key: jax.Array
     ) -> tuple[jax.Array, tuple[list[jax.Array], Score]]:
         leaves = jax.tree.leaves(joined(self.prior, free, frozen))
-        info = scored(
-            self.risk, jax.vmap(self.network.logits, (None, 0))(leaves, batch[0]), batch, self.scale
-        )
-        return info.loss, (frozen, info)
+        logits = jax.vmap(self.network.logits, (None, 0))(leaves, batch[0])
+        score = scored(self.risk, logits, batch, self.target_scale)
+        return score.loss, (frozen, score)
 
 
 def train(
@@ -94,13 +107,22 @@ def train(
 ) -> tuple[Params, History]:
     """Train one ordinary network from `prior.mean` for `fit` to start from.
 
-    A classifier trains on the cross-entropy, and a regression on Huber's loss.
-    The model runs as it is certified: without dropout, and with the prior's frozen leaves.
+    The model runs as it is certified: without dropout, and with the prior's frozen leaves. The default
+    optimiser, epochs and batch size are those of Dziugaite and Roy (2017).
 
     Args:
-        model, prior, data, key, risk, groups, checkpoint, devices, progress: As for `fit`.
-        optimizer, epochs, batch_size: By default those of Dziugaite and Roy (2017), whose optimiser is SGD at
-            the rate 0.01 with momentum 0.9.
+        model: A Linen, NNX or Equinox module, or a function `apply(params, x)` that returns logits.
+        prior: Training starts from its mean, and leaves its frozen leaves alone.
+        data: Features and labels.
+        key: Gives the shuffles.
+        risk: What to train for. A classifier trains on the cross-entropy, and a regression on Huber's loss.
+        groups: Each row's group, if rows come in groups. Every group then weighs the same.
+        optimizer: Any optax optimiser or wrapper. It gets the free leaves, as a list.
+        epochs: How long to train.
+        batch_size: Examples in a step.
+        checkpoint: A folder to keep the state in. The same call then resumes.
+        devices: Those to share each batch among. By default, all of `jax.devices()`.
+        progress: Called for each epoch, when it has ended. A small model's short epochs end in groups.
 
     Returns:
         The parameters, and each epoch's mean loss and error.
@@ -108,20 +130,35 @@ def train(
     Raises:
         DivergenceError: If the numbers stop being finite.
 
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+    >>> data = x, x[:, 0] > 0
+    >>> model = nv.MLP(hidden=(8,))
+    >>> key = jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
     >>> weights, history = nv.train(model, prior, data, key=key)
     >>> history[-1]["error"] < 0.1
     True
     """
     check_prior(prior)
     whole, given = trace_on(model, prior.mean, data, risk=risk)
+    numbered = checked_groups(groups, len(given.y))
+    batches = Batches.plan(len(given.y), batch_size, epochs=epochs)
     network, examples = on_precomputed_features(whole, prior, given)
-    batches = Batches.plan(len(examples.y), batch_size, epochs, None)
-    loss, pool = _FittingLoss(prior, network, risk, risk.standardisation(examples.y)[1]), Devices.of(devices)
-    weights = training_weights(risk, examples.y, checked_groups(groups, len(examples.y)))
-    job = Job("SGD", loss, Score, optimizer, examples, batches, key, pool, prior, {"risk": risk.describe()})
-    job = job._replace(
-        convolves=network.convolves, weights=weights, given=None if network is whole else (whole, given)
+    _, target_scale = risk.standardisation(given.y)
+    free, frozen = separated(prior, prior.mean)
+    job = Job(
+        stage="SGD",
+        function=_FittingLoss(prior, network, risk, target_scale),
+        params=free,
+        state=frozen,
+        optimizer=optimizer,
+        data=TrainingSet(whole, given, network, examples, training_weights(risk, given.y, numbered)),
+        batches=batches,
+        key=typed_key(key),
+        devices=Devices.of(devices),
+        prior=prior,
+        settings={"risk": risk.describe()},
     )
-    free, frozen = separated(prior, jax.tree.leaves(prior.mean))
-    free, frozen, history = minimise(job, free, frozen, progress, checkpoint)
-    return joined(prior, free, frozen), history
+    trained = minimise(job, progress, checkpoint)
+    return joined(prior, trained.params, trained.state), trained.history

@@ -6,7 +6,7 @@ Each candidate trains on a part of those rows, and is judged on the rest.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,9 +23,10 @@ from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.inputs.examples import Examples, Rows
 from nonvacuous.inputs.groups import Groups, among, checked_groups, shares, unit_count
 from nonvacuous.models.networks import MLP
-from nonvacuous.progress import Progress, Update
+from nonvacuous.progress import Progress, Update, check_progress
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.risk import Risk
+from nonvacuous.training.learning import Learner, Training
 
 DECAYS = (1.0, 0.1, 10.0)
 """The strengths of weight decay toward the initialisation to choose among. The first is the default."""
@@ -122,9 +123,21 @@ def choose(
     decays = decays_for(len(rows))
     trials: list[_Trial] = []
     for model in models:
-        start = Prior.at_init(model, key, input_shape=examples.x.shape[1:])
+        learner = Learner(
+            model,
+            examples,
+            key=key,
+            risk=risk,
+            groups=groups,
+            share=_TRAINED_SHARE,
+            start=None,
+            grid=_grid_of_one(0),
+            # The whole table has been checked.
+            independent=True,
+            training=Training(),
+        )
         for decay in decays:
-            trials.append(_trial(model, start, decay, examples, targets, groups, risk, key))
+            trials.append(_trial(model, learner.prior(decay), decay, examples, targets, groups, risk))
             progress(Update("Choosing the model", len(trials), len(models) * len(decays), {}))
     best = trials[_least([trial.score for trial in trials])]
 
@@ -135,19 +148,23 @@ def choose(
     return Choices(best.model.hidden, best.decay, log_variance, _best_beta(strata, delta / len(strata)))
 
 
-def choose_decay(rows: Rows, groups: Groups, held_out_loss: Callable[[float, Rows, Rows], float]) -> float:
-    """Choose the decay alone, for `Prior.learn`, by holding out every fifth unit.
-
-    Args:
-        rows: The prior's rows.
-        groups: The group of every row, the bound's too, if there are any.
-        held_out_loss: Trains with a decay on the first rows, and gives the mean loss on the second.
-    """
+def choose_decay(learner: Learner, progress: Progress) -> float:
+    """Choose the decay alone, for `Prior.learn`, by holding out every fifth unit of the prior's rows."""
+    check_progress(progress)
+    rows = learner.rows
     decays = decays_for(len(rows))
-    if len(decays) == 1:
+    if len(decays) == 1 or learner.steps == 0:
         return decays[0]
-    held = _unit_numbers(among(groups, rows), len(rows)) % 5 == 0
-    return decays[_least([held_out_loss(decay, rows[~held], rows[held]) for decay in decays])]
+    held = _unit_numbers(among(learner.groups, rows), len(rows)) % 5 == 0
+    losses: list[float] = []
+
+    def report(update: Update) -> None:
+        done = len(losses) * learner.steps + update.done
+        progress(Update("Choosing the decay", done, len(decays) * learner.steps, {}))
+
+    for decay in decays:
+        losses.append(learner.held_out_loss(decay, held, report))
+    return decays[_least(losses)]
 
 
 def decays_for(rows: int) -> tuple[float, ...]:
@@ -179,27 +196,13 @@ def _grid_of_one(log_variance: float) -> VarianceGrid:
 
 def _trial(
     model: MLP,
-    start: Prior,
+    prior: Prior,
     decay: float,
     examples: Examples,
     targets: NDArray[Any],
     groups: Groups,
     risk: Risk,
-    key: jax.Array,
 ) -> _Trial:
-    prior = Prior.learn(
-        model,
-        examples,
-        key=key,
-        risk=risk,
-        groups=groups,
-        share=_TRAINED_SHARE,
-        start=start,
-        grid=_grid_of_one(0),
-        decay=decay,
-        # The whole table has been checked.
-        independent=True,
-    )
     held = prior.bound_rows(examples, groups)
     target_scale = risk.standardisation(targets)[1]
     smooth, certified = _losses(model, risk, target_scale, prior.mean, examples.x[held], targets[held])

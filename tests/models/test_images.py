@@ -10,7 +10,7 @@ from nonvacuous.inputs.examples import Examples
 from nonvacuous.models.images import Distortion, resampled
 from nonvacuous.models.registry import rebuild
 from nonvacuous.proof.network import trace_on
-from nonvacuous.training.features import on_precomputed_features
+from nonvacuous.training.precompute import on_precomputed_features
 from tests.support import SMALL
 
 KEY = jax.random.key(0)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import nonvacuous as nv
 from nonvacuous.training import loop
-from nonvacuous.training.loop import Batches
+from nonvacuous.training.batches import Batches
 from tests.support import SETTINGS, SMALL, blobs, compilations
 
 KEY = jax.random.key(0)
