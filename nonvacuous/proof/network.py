@@ -86,8 +86,9 @@ class Network:
 
         def run(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             if id(equation) in replacements:
-                return [replacements[id(equation)](*operands)]
-            results = bind(equation, operands, equation.params)
+                results: Sequence[Any] = [replacements[id(equation)](*operands)]
+            else:
+                results = bind(equation, operands, equation.params)
             if visit is None or id(equation) not in layers:
                 return results
             layer = layers[id(equation)]
