@@ -18,8 +18,7 @@ from nonvacuous.proof.network import trace_checked, trace_on
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.proof.trials import chunk_scores, scorer
 from nonvacuous.recipes.paper import RECIPES
-from nonvacuous.training.objective import Info
-from nonvacuous.training.step import Carry, run_steps
+from nonvacuous.training.step import Carry, Step, run_steps
 from tests.support import SMALL, scrambled
 
 pytestmark = pytest.mark.versions
@@ -55,22 +54,19 @@ def test_only_a_cpu_draws_its_noise_behind_a_branch():
 def test_training(prior, data, recipe, platform):
     objective, examples = nv.objective(SMALL, prior, data, **vars(recipe.method)), Examples(*data)
     optimizer, (params, state), rows = optax.adam(0.1), objective.init(), np.zeros((3, 10), np.int32)
-    carry = Carry(params, state, optimizer.init(params), Info(*np.zeros(5, np.float32)))
-    text = lowered(
-        lambda key: run_steps(
-            "",
-            optimizer,
-            Devices.of(None),
-            objective,
-            carry,
-            examples,
-            rows,
-            np.ones(len(rows), bool),
-            3,
-            key,
-        ),
-        platform,
+    carry = Carry(params, state, optimizer.init(params), tuple(np.zeros(5, np.float32)))
+    step = Step.of(objective, optimizer, params, state, examples.take(slice(10)), KEY)
+    arguments = (
+        step,
+        Devices.of(None),
+        jax.tree.leaves(objective),
+        carry,
+        examples,
+        rows,
+        np.ones(3, bool),
+        3,
     )
+    text = lowered(lambda key: run_steps(*arguments, key), platform)
     assert "stablehlo.dot_general" in text
     # The one loop is that over the steps, and no choice among branches waits for the host.
     assert text.count("stablehlo.while") == 1

@@ -34,7 +34,7 @@ History = list[dict[str, float]]
 
 FORMAT = 3
 _WAY_OUT = "Repeat the first call to resume, or use another folder."
-_MIN_SECONDS_BETWEEN_WRITES = 5.0
+_SECONDS_BETWEEN = 5.0
 # However large the state or slow the disk, training goes on for so many times as long as a write took.
 _TRAINING_PER_WRITE = 30
 
@@ -155,7 +155,7 @@ class Checkpoint:
         contents = safetensors.numpy.save(tensors, {"nonvacuous": json.dumps(header)})
         write_whole(self.path.parent, {self.path.name: contents})
         ended = time.monotonic()
-        self._next_write = ended + max(_MIN_SECONDS_BETWEEN_WRITES, _TRAINING_PER_WRITE * (ended - began))
+        self._next_write = ended + max(_SECONDS_BETWEEN, _TRAINING_PER_WRITE * (ended - began))
 
     def _contents(self) -> tuple[dict[str, Any], list[Any]]:
         """The file's header in today's format, and the bytes of its arrays."""
