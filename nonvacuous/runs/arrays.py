@@ -107,7 +107,7 @@ def prior_without_arrays(stored: StoredPrior) -> Prior:
     check_count("candidates", stored.candidates, maximum=MAX_CANDIDATES)
     key = None
     if stored.key is not None:
-        key = jax.random.wrap_key_data(np.array(stored.key.data, np.uint32), impl=stored.key.impl)
+        key = jax.random.wrap_key_data(jnp.array(stored.key.data, jnp.uint32), impl=stored.key.impl)
     return Prior(
         mean=names,
         key=key,

@@ -89,4 +89,5 @@ def _compared(run: Run, redrawn: Params) -> Check:
 
 
 def _is_close(redrawn: jax.Array, stored: jax.Array) -> bool:
-    return squared_distance(redrawn, stored) <= _ROUNDING**2 * np.sum(np.asarray(redrawn, np.float64) ** 2)
+    squared_length = float(np.sum(np.asarray(redrawn, np.float64) ** 2))
+    return squared_distance(redrawn, stored) <= _ROUNDING**2 * squared_length

@@ -40,6 +40,7 @@ _MODEL_FIELDS_NEW_IN_FORMAT_2: dict[str, Json] = {
     "MLP": {"centre": 0.0, "scale": 1.0},
     "FilterBank": {"colour": False, "mirror": False},
 }
+_OWN_DATA_DEFAULTS: Json = {"risk": "error", "holdout": False}
 _TASK_SETTINGS = ("column", "data", "seed")
 # Format 2 issued a certificate on dependent rows, with a warning in these words.
 _VOID = re.compile("the bound is (then )?void")
@@ -138,7 +139,7 @@ def migrated_settings(settings: Json, examples_hash: Callable[[], str | None]) -
     if not isinstance(recipe, dict):
         return settings
     if recipe.get("name") == "own data" and "tune" not in recipe:
-        recipe = {"risk": "error", "holdout": False} | recipe
+        recipe = _OWN_DATA_DEFAULTS | recipe
         # Format 1 made no choices on the prior's rows.
         recipe["tune"] = recipe.pop("edition", 1) > 1
         # Its hash of the data covered the schema too, in a form that is no longer written.

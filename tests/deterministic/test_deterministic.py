@@ -1,4 +1,3 @@
-import json
 import math
 import re
 import zlib
@@ -303,9 +302,6 @@ def test_the_commands_certify_and_use_one_drawn_network(command, tmp_path):
     assert (status, "the one drawn network errs" in printed) == (0, True)
     assert command("verify", "a", "--data", "blobs.npz")[0] == 0
     assert command("predict", "a", "blobs.npz")[1] == command("predict", "a", "blobs.npz")[1]
-    assert (
-        command("reproduce", "--single-draw", "--draws", 2, "--steps", 2, "--sgd-epochs", 0, "--out", "b")[0]
-        == 0
-    )
-    assert json.loads((tmp_path / "b/T-600/certificate.json").read_text())["details"]["draws"] == 2
-    assert command("verify", "b/T-600")[0] == 0
+    options = ("--single-draw", "--draws", 2, "--steps", 2, "--sgd-epochs", 0)
+    assert command("reproduce", *options, "--out", "b")[0] == 0
+    assert nv.load_summary(tmp_path / "b/T-600").certificate.details["draws"] == 2

@@ -1,7 +1,6 @@
 """Overwriting replaces all that a run wrote, and nothing else."""
 
 import dataclasses
-import importlib
 import json
 
 import jax
@@ -9,9 +8,10 @@ import pytest
 from matplotlib.figure import Figure
 
 import nonvacuous as nv
+from experiments import shared
 from nonvacuous import deterministic
 from nonvacuous.plots import as_png, save_training_figure
-from tests.support import RESULTS, ROOT, SMALL, blobs, script
+from tests.support import RESULTS, SMALL, blobs, script
 
 KEY = jax.random.key(0)
 NOTES = {"seed": 0, "recipe": {"name": "mine"}}
@@ -177,16 +177,14 @@ def test_a_checkpoint_replaces_no_other_file(prior, data, tmp_path):
     "name",
     ["table/table.md", "table/table.csv", "table/table.tex", "table/bounds-tight.png", "benchmark.json"],
 )
-def test_a_script_replaces_only_its_own_output(name, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "experiments")
-    write = importlib.import_module("harness").write
+def test_a_script_replaces_only_its_own_output(name, tmp_path):
     output = (RESULTS / name).read_bytes()
-    write(tmp_path, {"ours": output[:200] + b"other figures"})
-    write(tmp_path, {"ours": output})
+    shared.write(tmp_path, {"ours": output[:200] + b"other figures"})
+    shared.write(tmp_path, {"ours": output})
     for mine in (b"# My table\n", b"column,source\n", b'{\n  "mine": 1\n}', as_png(Figure((1, 1))), b""):
         (tmp_path / "mine").write_bytes(mine)
         with pytest.raises(nv.InputError, match="never replaced"):
-            write(tmp_path, {"new": output, "mine": output})
+            shared.write(tmp_path, {"new": output, "mine": output})
         assert contents(tmp_path) == {"ours": output, "mine": mine}
 
 

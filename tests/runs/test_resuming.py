@@ -59,7 +59,7 @@ def test_an_unfinished_run_that_names_no_such_setting_does_not_pass_for_one_that
 def test_a_run_that_names_no_draws_does_not_pass_for_a_single_draw(tmp_path, run):
     nv.resumable_run(tmp_path, settings(), lambda _: run)
     drawn = settings() | {"recipe": settings()["recipe"] | {"draws": 10}}
-    with pytest.raises(nv.InputError, match="only one of the two sets recipe.draws"):
+    with pytest.raises(nv.InputError, match=r"only one of the two sets recipe\.draws"):
         nv.resumable_run(tmp_path, drawn, failing(AssertionError))
 
 
