@@ -12,10 +12,14 @@ from nonvacuous.core.errors import InputError, first_line
 from nonvacuous.core.files import Folder
 from nonvacuous.datasets.download import cached
 
-NAME, SHAPE = "cifar10", (50_000, 32, 32, 3)
-Part = tuple[NDArray[np.uint8], NDArray[np.uint8]]
+NAME = "cifar10"
+TRAINING_SHAPE = (50_000, 32, 32, 3)
 
-_ARCHIVE, _UNPACKED, _TEST = "cifar-10-binary.tar.gz", "cifar-10-batches-bin", "test_batch.bin"
+ImagesAndLabels = tuple[NDArray[np.uint8], NDArray[np.uint8]]
+
+_ARCHIVE = "cifar-10-binary.tar.gz"
+_UNPACKED_FOLDER = "cifar-10-batches-bin"
+_TEST_FILE = "test_batch.bin"
 _MIRRORS = ("https://www.cs.toronto.edu/~kriz",)
 _SUMS = {
     "data_batch_1.bin": "cee916563c9f80d84e3cc88e17fdc0941787f1244f00a67874d45b261883ada5",
@@ -24,45 +28,53 @@ _SUMS = {
     "data_batch_4.bin": "014e562d6e23c72197cc727519169a60359f5eccd8945ad5a09d710285ff4e48",
     "data_batch_5.bin": "755304fc0b379caeae8c14f0dac912fbc7d6cd469eb67a1029a08a39453a9add",
 }
-_RECORD = 1 + 3 * 32 * 32
-_MAX_BYTES = 10_000 * _RECORD
+_RECORD_BYTES = 1 + 3 * 32 * 32
+_MAX_BYTES = 10_000 * _RECORD_BYTES
 _ADVICE = f"Point --data-dir (in Python, folder=) at a folder with {_ARCHIVE}, or with its six .bin files."
 
 
-def read_parts(folder: Folder | None) -> tuple[Part, Part]:
+def read_parts(folder: Folder | None) -> tuple[ImagesAndLabels, ImagesAndLabels]:
     """The training and the test images, each with their labels.
 
     The training files are held to their hashes. The test file may be shorter than the official one.
     """
-    place = cached(NAME, _ARCHIVE, _MIRRORS, _read, _ADVICE) if folder is None else Path(folder)
-    *train, test = _read(
-        next((each for each in (place / _UNPACKED, place / _ARCHIVE) if each.exists()), place)
-    )
-    return _parsed(np.concatenate(train)), _parsed(test)
+    if folder is None:
+        path = cached(NAME, _ARCHIVE, _MIRRORS, _read_records, _ADVICE)
+    else:
+        inside = (Path(folder, name) for name in (_UNPACKED_FOLDER, _ARCHIVE))
+        path = next((path for path in inside if path.exists()), Path(folder))
+    *train, test = _read_records(path)
+    return _images_and_labels(np.concatenate(train)), _images_and_labels(test)
 
 
-def _parsed(records: NDArray[np.uint8]) -> Part:
-    return np.ascontiguousarray(records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), records[:, 0]
+def _images_and_labels(records: NDArray[np.uint8]) -> ImagesAndLabels:
+    planes = records[:, 1:].reshape(-1, 3, 32, 32)
+    return np.ascontiguousarray(planes.transpose(0, 2, 3, 1)), records[:, 0]
 
 
-def _read(place: Path) -> list[NDArray[np.uint8]]:
+def _read_records(path: Path) -> list[NDArray[np.uint8]]:
     """The records of each of the six files, from a folder or an archive."""
-    names = [*_SUMS, _TEST]
+    names = [*_SUMS, _TEST_FILE]
     try:
-        files = _loose(place, names) if place.is_dir() else _packed(place, names)
+        files = _read_folder(path, names) if path.is_dir() else _read_archive(path, names)
     except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
-        raise InputError(f"Cannot read {place}: {first_line(error).rstrip(':')}. {_ADVICE}") from error
+        raise InputError(f"Cannot read {path}: {first_line(error).rstrip(':')}. {_ADVICE}") from error
     for name in names:
         if name not in files:
-            raise InputError(f"{place} has no {name}. The Python and Matlab editions are not read. {_ADVICE}")
+            raise InputError(f"{path} has no {name}. The Python and Matlab editions are not read. {_ADVICE}")
         if name in _SUMS and hashlib.sha256(files[name]).hexdigest() != _SUMS[name]:
-            raise InputError(f"{name} in {place} is damaged, or is not CIFAR-10's: its checksum differs.")
-    if len(test := files[_TEST]) not in range(_RECORD, _MAX_BYTES + 1, _RECORD) or max(test[::_RECORD]) > 9:
-        raise InputError(f"{_TEST} in {place} is damaged: it is not up to 10,000 whole, labelled images.")
-    return [np.frombuffer(files[name], np.uint8).reshape(-1, _RECORD) for name in names]
+            raise InputError(f"{name} in {path} is damaged, or is not CIFAR-10's: its checksum differs.")
+    if not _holds_labelled_images(files[_TEST_FILE]):
+        raise InputError(f"{_TEST_FILE} in {path} is damaged: it is not up to 10,000 whole, labelled images.")
+    return [np.frombuffer(files[name], np.uint8).reshape(-1, _RECORD_BYTES) for name in names]
 
 
-def _loose(folder: Path, names: list[str]) -> dict[str, bytes]:
+def _holds_labelled_images(contents: bytes) -> bool:
+    has_whole_records = 0 < len(contents) <= _MAX_BYTES and len(contents) % _RECORD_BYTES == 0
+    return has_whole_records and max(contents[::_RECORD_BYTES]) <= 9
+
+
+def _read_folder(folder: Path, names: list[str]) -> dict[str, bytes]:
     files = {}
     for name in names:
         if (folder / name).is_file():
@@ -71,12 +83,13 @@ def _loose(folder: Path, names: list[str]) -> dict[str, bytes]:
     return files
 
 
-def _packed(path: Path, names: list[str]) -> dict[str, bytes]:
+def _read_archive(path: Path, names: list[str]) -> dict[str, bytes]:
     files = {}
     with tarfile.open(path) as archive:
         for member in archive:
             name = PurePosixPath(member.name).name
-            if name in names and member.isfile() and (file := archive.extractfile(member)):
+            file = archive.extractfile(member) if name in names and member.isfile() else None
+            if file is not None:
                 files[name] = file.read(_MAX_BYTES + 1)
         # A compressed file's checksum is tested only at its end.
         while archive.fileobj.read(_MAX_BYTES):

@@ -1,5 +1,7 @@
 """MNIST and Fashion-MNIST: their IDX files, checked against their hashes, and the paper's two-class task."""
 
+from __future__ import annotations
+
 import functools
 import gzip
 import hashlib
@@ -21,6 +23,8 @@ from nonvacuous.inputs.examples import Examples
 Part = Literal["train", "t10k"]
 
 NAMES = ("mnist", "fashion-mnist")
+STORED_TRAINING_EXAMPLES = 60_000
+PAPERS_TRAINING_EXAMPLES = 55_000
 PACKAGED = Path(__file__).parent / "mnist_files"
 
 _FASHION_MIRRORS = (
@@ -38,29 +42,33 @@ _ADVICE = (
     "Point --data-dir (in Python, folder=) at a folder with the four files. "
     "Debian's package dataset-fashion-mnist has them."
 )
-TRAINING_EXAMPLES = 55_000
 _UNSIGNED_BYTES = b"\x00\x00\x08"
 _GZIP = b"\x1f\x8b"
-_BLOCK = 1 << 22
+_BLOCK_BYTES = 1 << 22
 
 
 def read_part(name: str, part: Part, folder: Folder | None) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """Read the images and the labels of one part of a data set, as they are stored."""
     check_choice("data set", name, NAMES)
-    files = (f"{part}-images-idx3-ubyte", f"{part}-labels-idx1-ubyte")
-    images, labels = (_read(name, file, _locate(name, file, folder)) for file in files)
+    images = _read_file(name, f"{part}-images-idx3-ubyte", folder)
+    labels = _read_file(name, f"{part}-labels-idx1-ubyte", folder)
     return images, labels
 
 
-def _locate(name: str, file: str, folder: Folder | None) -> Path:
-    if folder is not None or name == "mnist":
-        return find_idx(PACKAGED if folder is None else Path(folder), file)
-    return cached(name, f"{file}.gz", _FASHION_MIRRORS, functools.partial(_read, name, file), _ADVICE)
+def _read_file(name: str, file: str, folder: Folder | None) -> NDArray[np.uint8]:
+    """Read one file from the user's folder, the package or the cache."""
+    read_checked = functools.partial(_read_checked, name, file)
+    if folder is not None:
+        return read_checked(_find_idx(Path(folder), file))
+    if name == "mnist":
+        return read_checked(_find_idx(PACKAGED, file))
+    return read_checked(cached(name, f"{file}.gz", _FASHION_MIRRORS, read_checked, _ADVICE))
 
 
-def _read(name: str, file: str, path: Path) -> NDArray[np.uint8]:
-    array = read_idx(path, most_bytes=60_000 * 28 * 28)
-    digest = hashlib.sha256(struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape))
+def _read_checked(name: str, file: str, path: Path) -> NDArray[np.uint8]:
+    array = read_idx(path, max_bytes=STORED_TRAINING_EXAMPLES * 28 * 28)
+    header = _UNSIGNED_BYTES + struct.pack(f">B{array.ndim}I", array.ndim, *array.shape)
+    digest = hashlib.sha256(header)
     digest.update(array.data)
     if digest.hexdigest() != _checksums(name)[file]:
         title = "MNIST" if name == "mnist" else "Fashion-MNIST"
@@ -71,9 +79,8 @@ def _read(name: str, file: str, path: Path) -> NDArray[np.uint8]:
 def _checksums(name: str) -> dict[str, str]:
     if name != "mnist":
         return _FASHION_SUMS
-    return {
-        file: digest for digest, file in map(str.split, (PACKAGED / "SHA256SUMS").read_text().splitlines())
-    }
+    lines = (PACKAGED / "SHA256SUMS").read_text().splitlines()
+    return {file: digest for digest, file in map(str.split, lines)}
 
 
 def binary_mnist(folder: Folder | None = None, *, random_labels: bool = False) -> tuple[Examples, Examples]:
@@ -86,22 +93,27 @@ def binary_mnist(folder: Folder | None = None, *, random_labels: bool = False) -
     Returns:
         The last 55,000 training examples, and the test examples. A row has 784 pixels divided by 255.
 
+    >>> import nonvacuous as nv
     >>> [part.x.shape for part in nv.binary_mnist()]
     [(55000, 784), (10000, 784)]
     """
-    train = _examples(folder, "train", TRAINING_EXAMPLES, random_labels)
-    return train, _examples(folder, "t10k", 10_000, random_labels)
+    train = _binary_examples(folder, "train", PAPERS_TRAINING_EXAMPLES, random_labels)
+    test = _binary_examples(folder, "t10k", 10_000, random_labels)
+    return train, test
 
 
-def _examples(folder: Folder | None, part: Part, last: int, random_labels: bool) -> Examples:
-    images, digits = (array[-last:] for array in read_part("mnist", part, folder))
-    # A hash, unlike a library's generator, gives the same tosses in every version.
-    tosses = np.frombuffer(hashlib.shake_256(part.encode()).digest(last), np.uint8) % 2
-    labels = tosses if random_labels else digits >= 5
-    return Examples(np.divide(images.reshape(last, -1), 255, dtype=np.float32), labels.astype(np.int32))
+def _binary_examples(folder: Folder | None, part: Part, count: int, random_labels: bool) -> Examples:
+    """The last `count` examples of a part."""
+    images, digits = read_part("mnist", part, folder)
+    x = np.divide(images[-count:].reshape(count, -1), 255, dtype=np.float32)
+    if random_labels:
+        # A hash, unlike a library's generator, gives the same tosses in every version.
+        tosses = np.frombuffer(hashlib.shake_256(part.encode()).digest(count), np.uint8) % 2
+        return Examples(x, tosses.astype(np.int32))
+    return Examples(x, (digits[-count:] >= 5).astype(np.int32))
 
 
-def find_idx(folder: Path, name: str) -> Path:
+def _find_idx(folder: Path, name: str) -> Path:
     """The file `name` in `folder`, gzipped or not, and with a dash or a dot before "idx"."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
@@ -112,23 +124,24 @@ def find_idx(folder: Path, name: str) -> Path:
     raise InputError(f"{folder} holds neither {name} nor {name}.gz.")
 
 
-def read_idx(path: Path, most_bytes: int) -> NDArray[np.uint8]:
+def read_idx(path: Path, max_bytes: int) -> NDArray[np.uint8]:
     """Read an array of unsigned bytes. The contents, not the name, say whether the file is gzipped."""
     try:
         with path.open("rb") as file:
-            zipped = file.peek(2)[:2] == _GZIP
-            return _parse(gzip.GzipFile(fileobj=file) if zipped else file, most_bytes)
+            is_gzipped = file.peek(2)[:2] == _GZIP
+            return _parse(gzip.GzipFile(fileobj=file) if is_gzipped else file, max_bytes)
     except (OSError, EOFError, zlib.error, ValueError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}.") from error
 
 
-def _parse(file: io.BufferedIOBase, most_bytes: int) -> NDArray[np.uint8]:
+def _parse(file: io.BufferedIOBase, max_bytes: int) -> NDArray[np.uint8]:
     magic = file.read(4)
-    if len(magic) < 4 or magic[:3] != _UNSIGNED_BYTES or magic[3] == 0:
+    dimensions = magic[3] if len(magic) == 4 else 0
+    if not magic.startswith(_UNSIGNED_BYTES) or dimensions == 0:
         raise ValueError(f"it is not an IDX file of unsigned bytes (it starts with {magic!r})")
-    shape = struct.unpack(f">{magic[3]}I", _read_exactly(file, 4 * magic[3]))
-    if math.prod(shape) > most_bytes:
-        raise ValueError(f"its header claims shape {shape}, more than the {most_bytes:,} bytes allowed")
+    shape = struct.unpack(f">{dimensions}I", _read_exactly(file, 4 * dimensions))
+    if math.prod(shape) > max_bytes:
+        raise ValueError(f"its header claims shape {shape}, more than the {max_bytes:,} bytes allowed")
     contents = _read_exactly(file, math.prod(shape))
     if file.read(1):
         raise ValueError(f"it holds more than its header's shape {shape}")
@@ -139,7 +152,7 @@ def _read_exactly(file: io.BufferedIOBase, size: int) -> bytearray:
     """Read so many bytes, in blocks: memory grows with what the file holds, not with what it claims."""
     contents = bytearray()
     while len(contents) < size:
-        block = file.read(min(_BLOCK, size - len(contents)))
+        block = file.read(min(_BLOCK_BYTES, size - len(contents)))
         if not block:
             raise ValueError(f"it is cut short, by at least {size - len(contents):,} bytes")
         contents += block

@@ -1,5 +1,7 @@
 """The data sets that have a name, and finding the one that a certificate is about."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Iterator
@@ -10,8 +12,6 @@ from nonvacuous.core.errors import InputError, check_choice
 from nonvacuous.core.files import Folder
 from nonvacuous.datasets import cifar, mnist
 from nonvacuous.inputs.examples import Examples
-
-_ALL_OF_MNIST = 60_000
 
 
 def dataset(name: str, folder: Folder | None = None) -> tuple[Examples, Examples]:
@@ -26,6 +26,7 @@ def dataset(name: str, folder: Folder | None = None) -> tuple[Examples, Examples
     Returns:
         The training and the test examples, each a pair with the fields `x` and `y`.
 
+    >>> import nonvacuous as nv
     >>> [part.x.shape for part in nv.dataset("mnist")]
     [(60000, 28, 28), (10000, 28, 28)]
     """
@@ -43,22 +44,31 @@ def task_with_hash(fingerprint: str, shape: tuple[int, ...], folder: Folder | No
 
     A folder that was asked for gives examples even without the hash, so that the difference is reported.
     """
-    found = None
-    for task in _tasks(shape, folder):
-        found = task._replace(x=task.x.reshape(shape)) if task.x.size == math.prod(shape) else task
-        if found.fingerprint() == fingerprint:
-            return found
-    return None if folder is None else found
+    examples = None
+    for examples in _candidates(shape, folder):
+        if examples.x.size == math.prod(shape):
+            examples = examples._replace(x=examples.x.reshape(shape))
+        if examples.fingerprint() == fingerprint:
+            return examples
+    return None if folder is None else examples
 
 
-def _tasks(shape: tuple[int, ...], folder: Folder | None) -> Iterator[Examples]:
-    if folder is not None and (shape[0], math.prod(shape)) == (cifar.SHAPE[0], math.prod(cifar.SHAPE)):
+def _candidates(shape: tuple[int, ...], folder: Folder | None) -> Iterator[Examples]:
+    """The training examples of each task that features of this shape could be."""
+    rows = shape[0]
+    has_cifars_size = rows == cifar.TRAINING_SHAPE[0] and math.prod(shape) == math.prod(cifar.TRAINING_SHAPE)
+    if folder is not None and has_cifars_size:
         yield dataset(cifar.NAME, folder)[0]
-    elif shape[0] == _ALL_OF_MNIST:
-        if folder is not None:
-            with contextlib.suppress(InputError):
-                yield dataset("fashion-mnist", folder)[0]
-                return
-        yield dataset("mnist", folder)[0]
-    elif shape[0] == mnist.TRAINING_EXAMPLES or folder is not None:
-        yield from (mnist.binary_mnist(folder, random_labels=random)[0] for random in (False, True))
+    elif rows == mnist.STORED_TRAINING_EXAMPLES:
+        yield _either_mnist(folder)
+    elif rows == mnist.PAPERS_TRAINING_EXAMPLES or folder is not None:
+        yield mnist.binary_mnist(folder)[0]
+        yield mnist.binary_mnist(folder, random_labels=True)[0]
+
+
+def _either_mnist(folder: Folder | None) -> Examples:
+    """Fashion-MNIST if the folder holds that, and otherwise MNIST. Their files have the same names."""
+    if folder is not None:
+        with contextlib.suppress(InputError):
+            return dataset("fashion-mnist", folder)[0]
+    return dataset("mnist", folder)[0]

@@ -1,6 +1,7 @@
 """A network whose convolutions are fixed filters, so that only its last layer costs any KL."""
 
 import dataclasses
+import math
 import numbers
 
 import flax.linen as nn
@@ -9,23 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from nonvacuous.core.errors import InputError, check_count
+from nonvacuous.core.errors import InputError, check_count, check_flag
 from nonvacuous.models.images import offsets, resampled, with_channels
+from nonvacuous.models.networks import STORED_IF_SET
 
 _DIRECTIONS = 8
-# The width of the pooling, in strides.
-_BLUR = 0.6
-_POWER = 0.375
-_LENGTH = 4.0
+_FEATURE_NORM = 4.0
+_EPSILON = 1e-8
 # The standard deviation of an upright shape's ink, as a part of the image's height.
-_SPREAD = 3 / 14
-_TINY = 1e-8
-# For colour. Hues and their edges count for more than brightness does.
-_COLOUR_BLUR, _COLOUR_POWER, _COLOUR_WEIGHT = 0.5, 0.25, 1.4
-_STORED_IF_SET = {"optional": True}
-# What each direction of an edge, an orientation and a ridge becomes in a mirror.
-_MIRRORED_EDGES, _MIRRORED_LINES = (4 - np.arange(8)) % 8, -np.arange(4) % 4
-_MIRRORED_RIDGES = np.concatenate([_MIRRORED_LINES, 4 + _MIRRORED_LINES])
+_UPRIGHT_SPREAD = 3 / 14
+# The width of the pooling's Gaussian, in strides; and the power that compresses the pooled responses.
+_GREY_BLUR = 0.6
+_GREY_POWER = 0.375
+_COLOUR_BLUR = 0.5
+_COLOUR_POWER = 0.25
+# Hues and their edges count for more than brightness does.
+_HUE_WEIGHT = 1.4
+
+# For each response, the one that it becomes in the image's mirror image.
+_MIRRORED_EDGES = (4 - np.arange(8)) % 8
+_MIRRORED_ORIENTATIONS = -np.arange(4) % 4
+_MIRRORED_RIDGES = np.concatenate([_MIRRORED_ORIENTATIONS, 4 + _MIRRORED_ORIENTATIONS])
+_MIRRORED_TEXTURES = (4 * _MIRRORED_ORIENTATIONS[:, None] + _MIRRORED_ORIENTATIONS).ravel()
 
 
 class FilterBank(nn.Module):
@@ -51,7 +57,9 @@ class FilterBank(nn.Module):
             Without it, each channel is an image of its own.
         mirror: With `colour`, give an image and its mirror image the same features, which halves them.
 
-    >>> FilterBank(outputs=10).init(key, np.ones((2, 28, 28)))["params"]["Dense_0"]["kernel"].shape
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> variables = jax.eval_shape(nv.FilterBank(outputs=10).init, jax.random.key(0), np.ones((2, 28, 28)))
+    >>> variables["params"]["Dense_0"]["kernel"].shape
     (784, 10)
     """
 
@@ -62,8 +70,8 @@ class FilterBank(nn.Module):
     stride: int = 4
     gamma: float = 1.0
     upright: bool = False
-    colour: bool = dataclasses.field(default=False, kw_only=True, metadata=_STORED_IF_SET)
-    mirror: bool = dataclasses.field(default=False, kw_only=True, metadata=_STORED_IF_SET)
+    colour: bool = dataclasses.field(default=False, kw_only=True, metadata=STORED_IF_SET)
+    mirror: bool = dataclasses.field(default=False, kw_only=True, metadata=STORED_IF_SET)
 
     def __post_init__(self) -> None:
         for name in ("outputs", "pieces", "stride"):
@@ -75,8 +83,7 @@ class FilterBank(nn.Module):
                 raise InputError(f"{name} must be a number from 0.1 to 100, not {value!r}.")
             setattr(self, name, float(value))
         for name in ("upright", "colour", "mirror"):
-            if not isinstance(getattr(self, name), bool):
-                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+            check_flag(name, getattr(self, name))
         if self.mirror and not self.colour:
             raise InputError("mirror=True is a part of the design for photographs, and needs colour=True.")
         super().__post_init__()
@@ -95,85 +102,105 @@ class FilterBank(nn.Module):
             raise InputError(
                 f"An image of {image.shape[:2]} pixels is smaller than the stride, {self.stride}."
             )
-        image = image if self.gamma == 1 else jnp.sign(image) * jnp.abs(image) ** self.gamma
-        planes = jnp.moveaxis(_upright(image) if self.upright else image, 2, 0)
-        features = self._in_colour(planes) if self.colour else self._in_grey(planes)
-        return jnp.asarray(_LENGTH * features / (jnp.linalg.norm(features) + 1e-4))
+        if self.gamma != 1:
+            image = jnp.sign(image) * jnp.abs(image) ** self.gamma
+        if self.upright:
+            image = _upright(image)
+        planes = jnp.moveaxis(image, 2, 0)
+        features = self._colour_features(planes) if self.colour else self._grey_features(planes)
+        return jnp.asarray(_FEATURE_NORM * features / (jnp.linalg.norm(features) + 1e-4))
 
-    def _in_grey(self, planes: jax.Array) -> jax.Array:
+    def _grey_features(self, planes: jax.Array) -> jax.Array:
         responses = jnp.concatenate([_edges(planes, self.edges), _ridges(planes, self.ridges)])
-        down, across = (_pooling(side, self.stride, side // self.stride, _BLUR) for side in planes.shape[1:])
-        features = (down @ responses @ across.T + _TINY).ravel() ** _POWER
+        height, width = planes.shape[1:]
+        down = _pooling_matrix(height, self.stride, height // self.stride, _GREY_BLUR)
+        across = _pooling_matrix(width, self.stride, width // self.stride, _GREY_BLUR)
+        features = (down @ responses @ across.T + _EPSILON).ravel() ** _GREY_POWER
         return jnp.asarray(features - features.mean())
 
-    def _in_colour(self, planes: jax.Array) -> jax.Array:
+    def _colour_features(self, planes: jax.Array) -> jax.Array:
         if len(planes) != 3:
             raise InputError(
                 f"colour=True needs red, green and blue on the last axis, not {len(planes)} channels."
             )
-        (red, green, blue), grey = planes, planes.mean(axis=0, keepdims=True) - planes.mean()
-        opponents, angles = jnp.stack([red - green, (red + green) / 2 - blue]), _angles(2 * np.pi, 4)
+        brightness = planes.mean(axis=0, keepdims=True) - planes.mean()
+        red, green, blue = planes
+        opponents = jnp.stack([red - green, (red + green) / 2 - blue])
+        angles = _angles(2 * np.pi, 4)
         hues = nn.relu(np.cos(angles) * opponents[0] + np.sin(angles) * opponents[1])
-        edges, lines = _edges(grey, self.edges), _MIRRORED_LINES
-        texture = [_unsigned(_edges(_unsigned(edges)[:, 0], width)) for width in (1, 2)]
-        ridges = [_ridges(grey, width) for width in (self.ridges, 2 * self.ridges)]
-        kinds = [
-            self._pooled(edges, _MIRRORED_EDGES, coarse=False),
-            *(self._pooled(each, _MIRRORED_RIDGES, coarse=False) for each in ridges),
-            _COLOUR_WEIGHT * self._pooled(_edges(opponents, 1), _MIRRORED_EDGES),
-            _COLOUR_WEIGHT * self._pooled(hues, np.arange(4)),
-            self._pooled(nn.relu(jnp.stack([grey, -grey])), np.arange(2)),
-            *(self._pooled(each, (4 * lines[:, None] + lines).ravel()) for each in texture),
-        ]
-        return jnp.concatenate(kinds)
+        edges = _edges(brightness, self.edges)
+        textures = [_unsigned(_edges(_unsigned(edges)[:, 0], width)) for width in (1, 2)]
+        ridges = [_ridges(brightness, width) for width in (self.ridges, 2 * self.ridges)]
+        # A mirror leaves hues, light and dark as they are.
+        return jnp.concatenate(
+            [
+                self._pooled(edges, _MIRRORED_EDGES, coarse=False),
+                *(self._pooled(ridge, _MIRRORED_RIDGES, coarse=False) for ridge in ridges),
+                _HUE_WEIGHT * self._pooled(_edges(opponents, 1), _MIRRORED_EDGES),
+                _HUE_WEIGHT * self._pooled(hues, np.arange(4)),
+                self._pooled(nn.relu(jnp.stack([brightness, -brightness])), np.arange(2)),
+                *(self._pooled(texture, _MIRRORED_TEXTURES) for texture in textures),
+            ]
+        )
 
     def _pooled(self, responses: jax.Array, mirrored: NDArray[np.int64], coarse: bool = True) -> jax.Array:
         """One kind of responses, pooled, compressed and centred. `mirrored` is their order in a mirror."""
 
-        def pooling(side: int) -> NDArray[np.float32]:
-            fine = side // self.stride
-            count = -(-fine // 2) if coarse else fine
-            return _pooling(side, self.stride * fine / count, count, _COLOUR_BLUR)
+        def pooling_matrix(side: int) -> NDArray[np.float32]:
+            fine_count = side // self.stride
+            count = math.ceil(fine_count / 2) if coarse else fine_count
+            return _pooling_matrix(side, self.stride * fine_count / count, count, _COLOUR_BLUR)
 
-        down, across = map(pooling, responses.shape[-2:])
-        maps = (down @ responses @ across.T + _TINY) ** _COLOUR_POWER
-        maps = (maps - maps.mean()).reshape(len(mirrored), -1, len(across))
+        down, across = map(pooling_matrix, responses.shape[-2:])
+        width = len(across)
+        maps = (down @ responses @ across.T + _EPSILON) ** _COLOUR_POWER
+        maps = (maps - maps.mean()).reshape(len(mirrored), -1, width)
         if not self.mirror:
             return jnp.ravel(maps)
+        symmetric = maps + maps[mirrored, :, ::-1]
         # The right half now repeats the left. A middle column repeats itself, so it is weighted down.
-        columns = np.arange(-(-len(across) // 2))
-        weights = np.where(2 * columns + 1 == len(across), 0.5**0.5, 1).astype(np.float32)
-        return jnp.ravel((maps + maps[mirrored, :, ::-1])[:, :, columns] * weights)
+        left_half = np.arange(math.ceil(width / 2))
+        weights = np.where(2 * left_half + 1 == width, 0.5**0.5, 1).astype(np.float32)
+        return jnp.ravel(symmetric[:, :, left_half] * weights)
 
 
 def _upright(image: jax.Array) -> jax.Array:
-    ink, grid = jnp.abs(image).sum(axis=2), offsets(image.shape[:2])
-    ink /= ink.sum() + _TINY
+    """Centre the ink, and undo its slant and size, by its first and second moments."""
+    ink = jnp.abs(image).sum(axis=2)
+    ink /= ink.sum() + _EPSILON
+    grid = offsets(image.shape[:2])
     centre = jnp.sum(ink * grid, axis=(1, 2), keepdims=True)
     down, across = grid - centre
-    tall = jnp.sum(ink * down**2) + _TINY
-    slant = jnp.sum(ink * down * across) / tall
-    wide = jnp.sum(ink * (across - slant * down) ** 2) + _TINY
+    vertical_variance = jnp.sum(ink * down**2) + _EPSILON
+    slant = jnp.sum(ink * down * across) / vertical_variance
+    horizontal_variance = jnp.sum(ink * (across - slant * down) ** 2) + _EPSILON
+
+    height = vertical_variance**0.5
     # The width moves only half-way to the height, so that a 1 stays thinner than a 0.
-    vertical, horizontal = (size / (_SPREAD * len(image)) for size in (tall**0.5, (tall * wide) ** 0.25))
-    return resampled(image, jnp.array([[vertical, 0], [slant * vertical, horizontal]]), centre)
+    width = (vertical_variance * horizontal_variance) ** 0.25
+    wanted_spread = _UPRIGHT_SPREAD * len(image)
+    vertical_scale = height / wanted_spread
+    horizontal_scale = width / wanted_spread
+    matrix = jnp.array([[vertical_scale, 0], [slant * vertical_scale, horizontal_scale]])
+    return resampled(image, matrix, centre)
 
 
 def _edges(planes: jax.Array, width: float) -> jax.Array:
     """The gradient's length, shared among the directions by the fourth power of the cosine."""
     angles = _angles(2 * np.pi, _DIRECTIONS)
-    down, across = _derivative(planes, width, 1, 0), _derivative(planes, width, 0, 1)
-    return _sharpened(np.cos(angles) * across + np.sin(angles) * down, down**2 + across**2)
+    down = _derivative(planes, width, down=1, across=0)
+    across = _derivative(planes, width, down=0, across=1)
+    slopes = np.cos(angles) * across + np.sin(angles) * down
+    return _sharpened(slopes, energy=down**2 + across**2)
 
 
 def _ridges(planes: jax.Array, width: float) -> jax.Array:
     """The curvature in four directions, with ridges and valleys apart."""
     angles = _angles(np.pi, _DIRECTIONS // 2)
     weights = (np.cos(angles) ** 2, np.sin(2 * angles), np.sin(angles) ** 2)
-    curvature = jnp.asarray(
-        sum(each * _derivative(planes, width, k, 2 - k) for k, each in enumerate(weights))
-    )
-    return _sharpened(jnp.concatenate([curvature, -curvature]), jnp.sum(curvature**2, axis=0))
+    terms = (weight * _derivative(planes, width, down, 2 - down) for down, weight in enumerate(weights))
+    curvature = jnp.asarray(sum(terms))
+    return _sharpened(jnp.concatenate([curvature, -curvature]), energy=jnp.sum(curvature**2, axis=0))
 
 
 def _unsigned(edges: jax.Array) -> jax.Array:
@@ -182,29 +209,34 @@ def _unsigned(edges: jax.Array) -> jax.Array:
 
 
 def _sharpened(responses: jax.Array, energy: jax.Array) -> jax.Array:
-    length = jnp.sqrt(energy + _TINY)
+    """Rectify the responses, and weaken those that hold a small share of the energy."""
+    length = jnp.sqrt(energy + _EPSILON)
     return length * (nn.relu(responses) / length) ** 4
 
 
 def _angles(end: float, count: int) -> NDArray[np.float32]:
+    """Evenly spaced angles, on an axis before those of the planes."""
     return np.linspace(0, end, count, endpoint=False, dtype=np.float32).reshape(-1, 1, 1, 1)
 
 
 def _derivative(planes: jax.Array, width: float, down: int, across: int) -> jax.Array:
+    """Filter by a Gaussian's derivative of these orders, as one matrix product for each axis."""
+
     def matrix(side: int, order: int) -> NDArray[np.float32]:
         distance = (np.arange(side) - np.arange(side)[:, None]) / width
         hermite = (1, distance, distance**2 - 1)[order]
-        return np.asarray(hermite * _bell(distance) / (width * np.sqrt(2 * np.pi)), np.float32)
+        return np.asarray(hermite * _gaussian(distance) / (width * np.sqrt(2 * np.pi)), np.float32)
 
     return jnp.matmul(matrix(planes.shape[1], down), planes) @ matrix(planes.shape[2], across).T
 
 
-def _pooling(side: int, stride: float, count: int, blur: float) -> NDArray[np.float32]:
+def _pooling_matrix(side: int, stride: float, count: int, blur: float) -> NDArray[np.float32]:
+    """Each of its `count` rows averages the pixels of one axis under a Gaussian."""
     centres = (side - 1) / 2 + stride * (np.arange(count) - (count - 1) / 2)
-    weights = _bell((np.arange(side) - centres[:, None]) / (blur * stride))
+    weights = _gaussian((np.arange(side) - centres[:, None]) / (blur * stride))
     return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
 
 
-def _bell(distance: NDArray[np.float64]) -> NDArray[np.float64]:
+def _gaussian(distance: NDArray[np.float64]) -> NDArray[np.float64]:
     # Its far tail would be subnormal in float32, which is slow.
     return np.where(np.abs(distance) < 6, np.exp(-(distance**2) / 2), 0)

@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 from nonvacuous.core.errors import InputError
 
 _CONTROL_POINTS = 5
+# One image's normal draws: for the turn, the stretch's matrix, the shift, and the control points' moves.
+_TURN = 0
+_STRETCH = slice(1, 5)
+_SHIFT = slice(5, 7)
+_BEND = slice(7, 7 + 2 * _CONTROL_POINTS**2)
 
 
 def with_channels(x: jax.Array) -> jax.Array:
@@ -26,14 +31,21 @@ def with_channels(x: jax.Array) -> jax.Array:
 
 def offsets(sides: tuple[int, ...]) -> NDArray[np.float32]:
     """Each pixel's row and column, measured from the middle: (2, height, width)."""
-    return np.asarray(np.indices(sides) - (np.array(sides)[:, None, None] - 1) / 2, np.float32)
+    middle = (np.array(sides)[:, None, None] - 1) / 2
+    return np.asarray(np.indices(sides) - middle, np.float32)
 
 
 def resampled(image: jax.Array, matrix: jax.Array, moves: jax.Array) -> jax.Array:
     """The image whose pixel at offset p is this one's at matrix·p + moves, by bilinear interpolation."""
     grid = offsets(image.shape[:2])
-    rows, columns = jnp.sum(matrix[:, :, None, None] * grid, axis=1) + moves - grid[:, :1, :1]
-    return jnp.asarray(jax.vmap(lambda plane: map_coordinates(plane, [rows, columns], 1), 2, 2)(image))
+    source_offsets = jnp.sum(matrix[:, :, None, None] * grid, axis=1) + moves
+    top_left = grid[:, :1, :1]
+    rows, columns = source_offsets - top_left
+
+    def resampled_plane(plane: jax.Array) -> jax.Array:
+        return jnp.asarray(map_coordinates(plane, [rows, columns], order=1))
+
+    return jax.vmap(resampled_plane, in_axes=2, out_axes=2)(image)
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,9 @@ class Distortion:
         shift: The move, in pixels along each axis.
         bend: A further move at each of 5 × 5 points, in pixels, which is smooth between them.
 
-    >>> Distortion(degrees=10)(key, np.ones((2, 28, 28))).shape
+    >>> import jax, numpy as np
+    >>> from nonvacuous.variants import Distortion
+    >>> jax.jit(Distortion(degrees=10))(jax.random.key(0), np.ones((2, 28, 28))).shape
     (2, 28, 28)
     """
 
@@ -64,12 +78,14 @@ class Distortion:
 
     def __call__(self, key: jax.Array, x: jax.Array) -> jax.Array:
         images = with_channels(x)
-        noise = jax.random.normal(key, (len(x), 7 + 2 * _CONTROL_POINTS**2), jnp.float32)
-        return jax.vmap(self._one)(images, noise).reshape(x.shape)
+        noise = jax.random.normal(key, (len(x), _BEND.stop), jnp.float32)
+        return jax.vmap(self._distorted)(images, noise).reshape(x.shape)
 
-    def _one(self, image: jax.Array, noise: jax.Array) -> jax.Array:
-        sides, angle = image.shape[:2], math.radians(self.degrees) * noise[0]
+    def _distorted(self, image: jax.Array, noise: jax.Array) -> jax.Array:
+        angle = math.radians(self.degrees) * noise[_TURN]
         turn = jnp.array([[jnp.cos(angle), -jnp.sin(angle)], [jnp.sin(angle), jnp.cos(angle)]])
-        bend = jax.image.resize(noise[7:].reshape(2, _CONTROL_POINTS, -1), (2, *sides), "cubic")
-        moves = self.shift * noise[5:7, None, None] + self.bend * bend
-        return resampled(image, turn + self.stretch * noise[1:5].reshape(2, 2), moves)
+        control_moves = noise[_BEND].reshape(2, _CONTROL_POINTS, _CONTROL_POINTS)
+        bend = jax.image.resize(control_moves, (2, *image.shape[:2]), "cubic")
+        moves = self.shift * noise[_SHIFT, None, None] + self.bend * bend
+        matrix = turn + self.stretch * noise[_STRETCH].reshape(2, 2)
+        return resampled(image, matrix, moves)

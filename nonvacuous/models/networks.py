@@ -8,11 +8,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from nonvacuous.core.errors import InputError, check_choice, check_count, checked_amount
+from nonvacuous.core.errors import InputError, check_choice, check_count, check_flag, checked_amount
 from nonvacuous.models.images import with_channels
 
 _POOLINGS = ("average", "max")
-_STORED_IF_SET = {"optional": True}
+
+STORED_IF_SET = {"optional": True}
+"""Marks a model's setting that its description leaves out while it has the default."""
 
 
 class MLP(nn.Module):
@@ -25,39 +27,46 @@ class MLP(nn.Module):
         hidden: The width of each hidden layer.
         outputs: 1 for a quantity, or for two classes told apart by its sign; otherwise the number of classes.
         bias: Whether the layers have biases.
-        centre, scale: The outputs are `centre` plus `scale` times the last layer's, so that a quantity keeps
-            its own units. They must be known beforehand. `Prior.learn` needs neither.
+        centre: Is added to the outputs, so that a quantity keeps its own units. It must be known beforehand.
+        scale: Multiplies the last layer's outputs first. `Prior.learn` needs neither this nor `centre`.
 
-    >>> MLP((600, 600), outputs=10).init_with_output(key, np.ones((2, 28, 28)))[0].shape
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> model = nv.MLP(hidden=(8,), outputs=10)
+    >>> jax.eval_shape(model.init_with_output, jax.random.key(0), np.ones((2, 28, 28)))[0].shape
     (2, 10)
     """
 
     hidden: tuple[int, ...] = (600,)
     outputs: int = 1
     bias: bool = True
-    centre: float = dataclasses.field(default=0.0, kw_only=True, metadata=_STORED_IF_SET)
-    scale: float = dataclasses.field(default=1.0, kw_only=True, metadata=_STORED_IF_SET)
+    centre: float = dataclasses.field(default=0.0, kw_only=True, metadata=STORED_IF_SET)
+    scale: float = dataclasses.field(default=1.0, kw_only=True, metadata=STORED_IF_SET)
 
     def __post_init__(self) -> None:
         self.hidden = _checked_widths("hidden", self.hidden)
-        (self.outputs,) = _checked_widths("outputs", [self.outputs])
-        if not isinstance(self.bias, bool):
-            raise InputError(f"bias must be True or False, not {self.bias!r}.")
+        check_count("A layer's width", self.outputs)
+        self.outputs = int(self.outputs)
+        check_flag("bias", self.bias)
         if not (isinstance(self.centre, numbers.Real) and abs(self.centre) <= 1e30):
             raise InputError(f"centre must be a finite number, not {self.centre!r}.")
-        self.centre, self.scale = float(self.centre), checked_amount("scale", self.scale)
+        self.centre = float(self.centre)
+        self.scale = checked_amount("scale", self.scale)
         super().__post_init__()
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.reshape(x.shape[0], -1)
         for depth, width in enumerate((*self.hidden, self.outputs)):
-            bias = nn.initializers.constant(0.1 if depth == 0 else 0.0)
-            x = nn.Dense(width, self.bias, kernel_init=_kernel, bias_init=bias)(nn.relu(x) if depth else x)
-        return x if (self.centre, self.scale) == (0, 1) else self.centre + self.scale * x
+            if depth > 0:
+                x = nn.relu(x)
+            bias_init = nn.initializers.constant(0.1 if depth == 0 else 0.0)
+            x = nn.Dense(width, use_bias=self.bias, kernel_init=_kernel_init, bias_init=bias_init)(x)
+        if self.centre == 0 and self.scale == 1:
+            return x
+        return self.centre + self.scale * x
 
 
-def _kernel(key: jax.Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> jax.Array:
+def _kernel_init(key: jax.Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> jax.Array:
     return 0.04 * jax.random.truncated_normal(key, -2, 2, shape, dtype)
 
 
@@ -85,7 +94,9 @@ class CNN(nn.Module):
         pool: The side of the squares that are pooled; 1 for none. Rows and columns left over are dropped.
         pooling: "average" or "max".
 
-    >>> CNN(outputs=10).init_with_output(key, np.ones((2, 28, 28)))[0].shape
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> model = nv.CNN(outputs=10)
+    >>> jax.eval_shape(model.init_with_output, jax.random.key(0), np.ones((2, 28, 28)))[0].shape
     (2, 10)
     """
 
@@ -112,7 +123,8 @@ class CNN(nn.Module):
         for depth, filters in enumerate(self.filters):
             if min(x.shape[1:3]) < self.size + (self.pool - 1) * self.stride:
                 raise InputError(f"The image is too small: Conv_{depth} would get {x.shape[1:3]} pixels.")
-            x = self._pooled(nn.relu(nn.Conv(filters, (self.size,) * 2, self.stride, "VALID")(x)))
+            x = nn.Conv(filters, (self.size, self.size), strides=self.stride, padding="VALID")(x)
+            x = self._pooled(nn.relu(x))
         x = x.reshape(x.shape[0], -1)
         for width in self.hidden:
             x = nn.relu(nn.Dense(width)(x))
@@ -121,7 +133,6 @@ class CNN(nn.Module):
     def _pooled(self, x: jax.Array) -> jax.Array:
         # On a CPU, a reduction over reshaped axes has a far quicker gradient than one over windows.
         height, width = (side // self.pool for side in x.shape[1:3])
-        squares = x[:, : height * self.pool, : width * self.pool].reshape(
-            x.shape[0], height, self.pool, width, self.pool, -1
-        )
+        cropped = x[:, : height * self.pool, : width * self.pool]
+        squares = cropped.reshape(x.shape[0], height, self.pool, width, self.pool, -1)
         return squares.max(axis=(2, 4)) if self.pooling == "max" else squares.mean(axis=(2, 4))

@@ -1,7 +1,7 @@
 """Running a frozen network over many examples once: in chunks, each kept under its inputs' hash."""
 
 import contextlib
-import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,42 +14,56 @@ from nonvacuous.core.files import Folder, write_whole
 from nonvacuous.core.hashing import checksum, fingerprint
 from nonvacuous.progress import Progress, Update
 
-_BATCH, _CHUNK = 10, 500
+_BATCH_ROWS = 10
+_CHUNK_ROWS = 500
+
+Encode = Callable[[NDArray[Any]], Any]
+"""Gives the features of a batch, and treats each of its rows alone."""
 
 
-def mapped(
-    encode: Callable[[NDArray[Any]], Any],
-    computation: str,
-    x: NDArray[Any],
-    cache: Folder | None,
-    progress: Progress,
+def encode_in_chunks(
+    encode: Encode, computation: str, x: NDArray[Any], cache: Folder | None, progress: Progress
 ) -> NDArray[np.float32]:
-    """`encode(x)`, for a function that treats each row alone. `computation` tells it from any other."""
+    """Compute `encode(x)`, or read the chunks of it that the cache holds.
 
-    def computed(rows: NDArray[Any]) -> NDArray[np.float32]:
-        # Every batch has one shape, so that one program gives each row its features.
-        padded = np.resize(rows, (-(-len(rows) // _BATCH), _BATCH, *rows.shape[1:]))
-        return np.concatenate([np.asarray(encode(batch)) for batch in padded])[: len(rows)]
-
-    parts = []
-    for start in range(0, len(x), _CHUNK):
-        rows = x[start : start + _CHUNK]
+    Args:
+        encode: The frozen network.
+        computation: A hash that tells it from any other.
+        x: The examples.
+        cache: The folder for the chunks, if they are to be kept.
+        progress: Called after each chunk.
+    """
+    chunks = []
+    for start in range(0, len(x), _CHUNK_ROWS):
+        rows = x[start : start + _CHUNK_ROWS]
         if cache is None:
-            parts.append(computed(rows))
+            chunks.append(_encode_in_batches(encode, rows))
         else:
             name = checksum([computation, fingerprint([rows])])
-            parts.append(_kept(Path(cache), name, functools.partial(computed, rows)))
+            chunks.append(_cached_chunk(Path(cache) / f"{name}.safetensors", encode, rows))
         progress(Update("Features", start + len(rows), len(x), {}))
-    return np.concatenate(parts)
+    return np.concatenate(chunks)
 
 
-def _kept(folder: Path, name: str, compute: Callable[[], NDArray[np.float32]]) -> NDArray[np.float32]:
-    """The array that is stored under this name. One that is absent, damaged or misplaced is made anew."""
-    file = folder / f"{name}.safetensors"
+def _encode_in_batches(encode: Encode, rows: NDArray[Any]) -> NDArray[np.float32]:
+    # The last batch is padded, so that one compiled program gives every row its features.
+    batch_count = math.ceil(len(rows) / _BATCH_ROWS)
+    batches = np.resize(rows, (batch_count, _BATCH_ROWS, *rows.shape[1:]))
+    features = np.concatenate([np.asarray(encode(batch)) for batch in batches])
+    return features[: len(rows)]
+
+
+def _cached_chunk(file: Path, encode: Encode, rows: NDArray[Any]) -> NDArray[np.float32]:
+    """The features that a file holds. If it is absent, damaged or another chunk's, they are made anew."""
     with contextlib.suppress(OSError, ValueError, safetensors.SafetensorError):
-        ((label, array),) = safetensors.numpy.load(file.read_bytes()).items()
-        if label == checksum([name, fingerprint([array])]):
-            return array
-    array = compute()
-    write_whole(folder, {file.name: safetensors.numpy.save({checksum([name, fingerprint([array])]): array})})
-    return array
+        ((seal, features),) = safetensors.numpy.load(file.read_bytes()).items()
+        if seal == _seal(file, features):
+            return features
+    features = _encode_in_batches(encode, rows)
+    write_whole(file.parent, {file.name: safetensors.numpy.save({_seal(file, features): features})})
+    return features
+
+
+def _seal(file: Path, features: NDArray[np.float32]) -> str:
+    """The array's name in its file, which ties its contents to the file's name."""
+    return checksum([file.stem, fingerprint([features])])

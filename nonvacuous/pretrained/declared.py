@@ -49,7 +49,7 @@ class _ImageProcessor(msgspec.Struct):
 def declared_preparation(folder: Path, config: Config) -> Preparation:
     """What the checkpoint in this folder declares. Whatever cannot be followed is refused."""
     try:
-        return _of_text(folder, config) if config.model_type == "bert" else _of_images(folder)
+        return _text_preparation(folder, config) if config.reads_text else _image_preparation(folder)
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
             f"Cannot prepare examples as {folder} declares: {first_line(error)}. "
@@ -67,7 +67,7 @@ def _read(file: Path, form: type[_Contents]) -> _Contents:
         raise ValueError(f"in {file.name}, {error}") from error
 
 
-def _of_text(folder: Path, config: Config) -> Preparation:
+def _text_preparation(folder: Path, config: Config) -> Preparation:
     prompts = _read(folder / "config_sentence_transformers.json", _Prompts)
     prefix = prompts.prompts[prompts.default_prompt_name] if prompts.default_prompt_name else ""
     lower_case = _read(folder / "sentence_bert_config.json", dict).get("do_lower_case", False)
@@ -85,36 +85,41 @@ def _padding(folder: Path) -> int | None:
     tokenizer = _read(folder / TOKENIZER, _Tokenizer)
     if tokenizer.padding:
         return int(tokenizer.padding["pad_id"])
-    token = _read(folder / "tokenizer_config.json", dict).get("pad_token")
-    text = token["content"] if isinstance(token, dict) else token
-    return next((each["id"] for each in tokenizer.added_tokens if each["content"] == text), None)
+    pad_token = _read(folder / "tokenizer_config.json", dict).get("pad_token")
+    text = pad_token["content"] if isinstance(pad_token, dict) else pad_token
+    return next((token["id"] for token in tokenizer.added_tokens if token["content"] == text), None)
 
 
 def _pooling(folder: Path, prefix: str) -> Any:
+    """How a text's tokens become one vector. `Preparation` refuses a mode that is not computed here."""
     modules = _read(folder / "modules.json", list[_Module])
-    paths = {each.type.rpartition(".")[2]: each.path for each in modules}
-    if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise ValueError(f"it has a module {min(others)}, which is not computed here")
+    paths = {module.type.rpartition(".")[2]: module.path for module in modules}
+    unknown = paths.keys() - {"Transformer", "Pooling", "Normalize"}
+    if unknown:
+        raise ValueError(f"it has a module {min(unknown)}, which is not computed here")
     settings = _read(folder / paths.get("Pooling", "1_Pooling") / "config.json", dict)
     # Sentence Transformers names the mode, or has a switch for each.
     switches = [name for name, is_on in settings.items() if name.startswith("pooling_mode_") and is_on]
-    mode = settings.get("pooling_mode") or " and ".join(switches).replace("pooling_mode_", "") or "mean"
-    if prefix and mode not in ("cls", "cls_token") and not settings.get("include_prompt", True):
+    switched_on = " and ".join(name.removeprefix("pooling_mode_") for name in switches)
+    mode = settings.get("pooling_mode") or switched_on or "mean"
+    pooling = _POOLINGS.get(str(mode), mode)
+    if prefix and pooling != "cls" and not settings.get("include_prompt", True):
         raise ValueError("its pooling leaves out the prefix")
-    return _POOLINGS.get(str(mode), mode)
+    return pooling
 
 
-def _of_images(folder: Path) -> Preparation:
+def _image_preparation(folder: Path) -> Preparation:
     declared = _read(folder / "preprocessor_config.json", _ImageProcessor)
     mean = declared.image_mean if declared.do_normalize else (0, 0, 0)
     std = declared.image_std if declared.do_normalize else (1, 1, 1)
-    # Its figures are for rescaled bytes, and ours for pixels from 0 to 1.
+    # The checkpoint's figures are for rescaled bytes, and a preparation's for pixels from 0 to 1.
     white = 255 * declared.rescale_factor if declared.do_rescale else 255
-    unit = 1 if math.isclose(white, 1) else white
+    if math.isclose(white, 1):
+        white = 1
     return Preparation(
         crop=_crop(declared),
-        mean=tuple(each / unit for each in mean),
-        std=tuple(each / unit for each in std),
+        mean=tuple(channel / white for channel in mean),
+        std=tuple(channel / white for channel in std),
     )
 
 
@@ -126,7 +131,8 @@ def _crop(declared: _ImageProcessor) -> Crop | None:
     shortest = declared.size.get("shortest_edge")
     resized = shortest or _side(declared.size)
     # Without a crop, only a resize to a square gives the square that the encoder needs.
-    side = _side(declared.crop_size if declared.do_center_crop and declared.crop_size else declared.size)
+    crop_size = declared.crop_size if declared.do_center_crop else None
+    side = _side(crop_size or declared.size)
     return Crop(resized, side, keeps_aspect=bool(shortest), resample=declared.resample)
 
 

@@ -1,5 +1,8 @@
 """A pretrained encoder of images or text: loading it, its features, and adapters inside it."""
 
+from __future__ import annotations
+
+import functools
 import hashlib
 import importlib
 import os
@@ -23,16 +26,17 @@ from nonvacuous.core.randomness import typed_key
 from nonvacuous.core.trees import Params
 from nonvacuous.families.search_space import Candidates
 from nonvacuous.inputs.pretraining import Crop, Preparation, Pretraining
-from nonvacuous.pretrained.cache import mapped
+from nonvacuous.pretrained.cache import Encode, encode_in_chunks
 from nonvacuous.pretrained.declared import DECLARING_FILES, TOKENIZER, declared_preparation
-from nonvacuous.pretrained.transformers import Adapted, Bert, Config, Dinov2, converted
+from nonvacuous.pretrained.transformers import Adapted, Bert, Config, Dinov2
+from nonvacuous.pretrained.weights import params_from_checkpoint
 from nonvacuous.progress import Progress, check_progress, silent
 from nonvacuous.proof.prior import Prior
 
-_CONFIG = "config.json"
-_WEIGHTS = "model.safetensors"
+_CONFIG_FILE = "config.json"
+_WEIGHTS_FILE = "model.safetensors"
 _DEFAULT_SIZE = 224
-_LARGEST_SIZE = 1024
+_MAX_SIZE = 1024
 
 
 class Encoded(np.ndarray[Any, np.dtype[np.float32]]):
@@ -82,44 +86,38 @@ class Encoder:
         """
         check_progress(progress)
         preparation = self.pretraining.preparation
-        module: nn.Module
-        if self.config.model_type == "bert":
+        if self.config.reads_text:
             x = self._checked_tokens(x)
             size = x.shape[1]
-            module = Bert(self.config, preparation)
         else:
             if size is None:
                 size = preparation.crop.side if preparation.crop else _DEFAULT_SIZE
             else:
                 preparation = replace(preparation, crop=None)
             x = self._checked_images(x, size)
-            module = Dinov2(self.config, preparation, size)
-        found = self._encoded(module, preparation, int(size), x, cache, progress)
-        features = np.asarray(found / np.linalg.norm(found, axis=1, keepdims=True), np.float32).view(Encoded)
-        features.pretraining = replace(self.pretraining, preparation=preparation, size=int(size))
-        return features
-
-    def _encoded(
-        self,
-        module: nn.Module,
-        preparation: Preparation,
-        size: int,
-        x: NDArray[Any],
-        cache: Folder | None,
-        progress: Progress,
-    ) -> NDArray[np.float32]:
-        compiled = jax.jit(module.apply)
-
-        def encode(batch: NDArray[Any]) -> Any:
-            if preparation.crop and isinstance(module, Dinov2):
-                batch = np.stack([_cropped(image, preparation.crop) for image in batch])
-            with jax.default_matmul_precision("highest"):
-                return compiled({"params": self.params}, batch)
+        size = int(size)
 
         # JAX's version and the processor are left out, so that a kept cache gives `verify` the same bits.
-        weights = fingerprint(jax.tree.leaves(self.params))
-        computation = checksum([weights, msgspec.to_builtins(self.config), asdict(preparation), size])
-        return mapped(encode, computation, x, cache, progress)
+        weights_hash = fingerprint(jax.tree.leaves(self.params))
+        computation = checksum([weights_hash, msgspec.to_builtins(self.config), asdict(preparation), size])
+        outputs = encode_in_chunks(self._batch_encoder(preparation, size), computation, x, cache, progress)
+
+        lengths = np.linalg.norm(outputs, axis=1, keepdims=True)
+        features = np.asarray(outputs / lengths, np.float32).view(Encoded)
+        features.pretraining = replace(self.pretraining, preparation=preparation, size=size)
+        return features
+
+    def _batch_encoder(self, preparation: Preparation, size: int) -> Encode:
+        reads_text = self.config.reads_text
+        module = Bert(self.config, preparation) if reads_text else Dinov2(self.config, preparation, size)
+
+        def encode(batch: NDArray[Any]) -> Any:
+            if preparation.crop and not reads_text:
+                batch = np.stack([_cropped(image, preparation.crop) for image in batch])
+            with jax.default_matmul_precision("highest"):
+                return _apply(module, self.params, batch)
+
+        return encode
 
     def tokens(self, texts: Sequence[str], *, length: int = 64) -> NDArray[np.int32]:
         """Cut each text, after any prefix, into the checkpoint's own tokens.
@@ -133,7 +131,7 @@ class Encoder:
         """
         self._check_text("tokens")
         check_count("length", length, 3, self.config.max_position_embeddings)
-        if isinstance(texts, str) or not all(isinstance(each, str) for each in texts):
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise InputError("texts must be a list of strings, one for each example, with none missing.")
         library = _optional("tokenizers")
         try:
@@ -143,10 +141,10 @@ class Encoder:
         preparation = self.pretraining.preparation
         tokenizer.enable_truncation(length)
         tokenizer.enable_padding(length=length, pad_id=self.config.padding(preparation))
-        prepared = [preparation.prefix + each for each in texts]
+        prepared = [preparation.prefix + text for text in texts]
         if preparation.lower_case:
-            prepared = [each.lower() for each in prepared]
-        rows = [each.ids for each in tokenizer.encode_batch(prepared)]
+            prepared = [text.lower() for text in prepared]
+        rows = [encoding.ids for encoding in tokenizer.encode_batch(prepared)]
         return np.array(rows, np.int32).reshape(-1, length)
 
     def adapted(
@@ -159,7 +157,8 @@ class Encoder:
             outputs: 1 for two classes, told apart by its sign; otherwise the number of classes.
             rank: That of each update to a query's or a value's matrix.
             layers: How many of the last layers get adapters. The layers below them run only once.
-            candidates: As for `Prior.at_init`. Count the backbones, ranks and layers that you may try.
+            candidates: How many backbones, ranks and numbers of layers you may try on these examples; or this
+                choice's place in a `SearchSpace`. The bound is charged for the choice.
 
         Returns:
             The model, which takes what `tokens` gives; and its prior, in which the encoder is frozen.
@@ -170,39 +169,46 @@ class Encoder:
         check_count("layers", layers, maximum=self.config.num_hidden_layers)
         model = Adapted(self.config, self.pretraining, int(outputs), int(rank), int(layers))
 
-        def fresh(key: jax.Array) -> Params:
-            params = model.init(key, jnp.ones((1, 1), jnp.int32))["params"]
-            return {name: each for name, each in params.items() if name != "backbone"}
-
         # Compiling drops the random backbone, which is never read.
-        weights = {"params": {**jax.jit(fresh)(typed_key(key)), "backbone": self.params}}
-        options: dict[str, Any] = {"candidates": candidates, "pretrained": self.pretraining}
-        return model, Prior.declared(weights, frozen="backbone", structure={}, **options)
+        @jax.jit
+        def init_adapters_and_head(key: jax.Array) -> Params:
+            params = model.init(key, jnp.ones((1, 1), jnp.int32))["params"]
+            return {name: arrays for name, arrays in params.items() if name != "backbone"}
+
+        params = {**init_adapters_and_head(typed_key(key)), "backbone": self.params}
+        prior = Prior.declared(
+            {"params": params},
+            frozen="backbone",
+            structure={},
+            candidates=candidates,
+            pretrained=self.pretraining,
+        )
+        return model, prior
 
     def _check_text(self, wanted: str) -> None:
-        if self.config.model_type != "bert":
+        if not self.config.reads_text:
             raise InputError(f"{self.pretraining.name} encodes images, so it has no {wanted}. Use features.")
 
     def _checked_tokens(self, x: Any) -> NDArray[Any]:
-        tokens, config = np.asarray(x), self.config
+        tokens = np.asarray(x)
+        config = self.config
         if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size:
             raise InputError(
                 "A text encoder takes rows of whole numbers. Make them with encoder.tokens(texts)."
             )
         check_count("The number of tokens in a row", tokens.shape[1], maximum=config.max_position_embeddings)
-        if (
-            tokens.min() < 0
-            or tokens.max() >= config.vocab_size
-            or (tokens[:, 0] == config.padding(self.pretraining.preparation)).any()
-        ):
+        in_vocabulary = tokens.min() >= 0 and tokens.max() < config.vocab_size
+        starts_with_padding = tokens[:, 0] == config.padding(self.pretraining.preparation)
+        if not in_vocabulary or starts_with_padding.any():
             raise InputError(
                 f"These are not {self.pretraining.name}'s tokens. Make them with encoder.tokens."
             )
         return tokens.astype(np.int32)
 
     def _checked_images(self, x: Any, size: int) -> NDArray[Any]:
-        images, patch = np.asarray(x), self.config.patch_size
-        check_count("size", size, patch, _LARGEST_SIZE)
+        images = np.asarray(x)
+        patch = self.config.patch_size
+        check_count("size", size, patch, _MAX_SIZE)
         if size % patch:
             raise InputError(f"size must be a multiple of the patch's {patch} pixels, not {size}.")
         if images.ndim != 4 or images.shape[3] != 3 or not images.size or images.dtype.kind not in "fiub":
@@ -213,6 +219,12 @@ class Encoder:
                 "Divide bytes by 255."
             )
         return np.asarray(images, np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(module: nn.Module, params: Params, batch: NDArray[Any]) -> Any:
+    """Run an encoder. Equal modules share one compiled program."""
+    return module.apply({"params": params}, batch)
 
 
 def _cropped(image: NDArray[Any], crop: Crop) -> NDArray[np.float32]:
@@ -237,28 +249,32 @@ def load(checkpoint: Folder, *, preparation: Preparation | None = None) -> Encod
     Returns:
         The encoder.
 
-    >>> load("intfloat/e5-small-v2").features  # doctest: +SKIP
+    >>> import nonvacuous as nv
+    >>> encoder = nv.pretrained.load("intfloat/e5-small-v2")  # doctest: +SKIP
+    >>> encoder.features(encoder.tokens(["A warm soup."])).shape  # doctest: +SKIP
+    (1, 384)
     """
     if not isinstance(preparation, Preparation | None):
         raise InputError(f"preparation must be a nonvacuous.pretrained.Preparation, not {preparation!r}.")
-    local = isinstance(checkpoint, os.PathLike) or Path(checkpoint).exists()
-    folder = Path(checkpoint) if local else _fetched(str(checkpoint), DECLARING_FILES)
+    is_local = isinstance(checkpoint, os.PathLike) or Path(checkpoint).exists()
+    folder = Path(checkpoint) if is_local else _fetched(str(checkpoint), DECLARING_FILES)
     try:
-        config = msgspec.json.decode((folder / _CONFIG).read_text("utf-8-sig"), type=Config)
+        config = msgspec.json.decode((folder / _CONFIG_FILE).read_text("utf-8-sig"), type=Config)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         raise InputError(
             f"{checkpoint} is not a DINOv2 or a BERT that can be run: {first_line(error)}."
         ) from error
     preparation = preparation or declared_preparation(folder, config)
-    if not local:
-        _fetched(str(checkpoint), [_WEIGHTS], revision=folder.name)
+    if not is_local:
+        # The weights are large, so they are fetched only once the rest is known to be usable.
+        _fetched(str(checkpoint), [_WEIGHTS_FILE], revision=folder.name)
     try:
-        with (folder / _WEIGHTS).open("rb") as file:
+        with (folder / _WEIGHTS_FILE).open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        params = converted(config, safetensors.numpy.load_file(folder / _WEIGHTS))
+        params = params_from_checkpoint(config, safetensors.numpy.load_file(folder / _WEIGHTS_FILE))
     except Exception as error:
         raise InputError(f"Cannot read the weights of {checkpoint}: {first_line(error)}.") from error
-    name = folder.resolve().name if local else str(checkpoint)
+    name = folder.resolve().name if is_local else str(checkpoint)
     return Encoder(Pretraining(name, sha256, preparation), config, params, folder)
 
 

@@ -1,38 +1,23 @@
-"""BERT and DINOv2 as Flax modules, with low-rank adapters, and where a checkpoint keeps their weights."""
+"""BERT and DINOv2 as Flax modules, and low-rank adapters inside BERT."""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
-from flax.traverse_util import unflatten_dict
 from numpy.typing import NDArray
 
-from nonvacuous.core.errors import InputError
-from nonvacuous.core.trees import Params
 from nonvacuous.inputs.pretraining import Preparation, Pretraining
 
 Adapters = Mapping[str, Callable[[jax.Array], jax.Array]]
 """What is added to a layer's "query" and "value", as functions of its input."""
-Weights = Mapping[str, NDArray[Any]]
 
 # An adapter's output is scaled down, so that a prior's first variance, 1, hardly disturbs the encoder.
-_GAIN = 0.01
-# Ours, and then the names in BERT's and in DINOv2's checkpoints.
-_NAMES = (
-    ("query", "attention.self.query", "attention.attention.query"),
-    ("key", "attention.self.key", "attention.attention.key"),
-    ("value", "attention.self.value", "attention.attention.value"),
-    ("mixed", "attention.output.dense", "attention.output.dense"),
-    ("first_norm", "attention.output.LayerNorm", "norm1"),
-    ("widened", "intermediate.dense", "mlp.fc1"),
-    ("narrowed", "output.dense", "mlp.fc2"),
-    ("second_norm", "output.LayerNorm", "norm2"),
-)
+_ADAPTER_GAIN = 0.01
 
 
 class Config(msgspec.Struct, frozen=True):
@@ -56,10 +41,16 @@ class Config(msgspec.Struct, frozen=True):
     patch_size: int = 14
 
     @property
+    def reads_text(self) -> bool:
+        return self.model_type == "bert"
+
+    @property
     def inner_size(self) -> int:
-        return self.intermediate_size if self.model_type == "bert" else self.mlp_ratio * self.hidden_size
+        """The width of the feed-forward networks."""
+        return self.intermediate_size if self.reads_text else self.mlp_ratio * self.hidden_size
 
     def padding(self, preparation: Preparation) -> int:
+        """The token that pads a text."""
         return self.pad_token_id if preparation.padding is None else preparation.padding
 
     def norm(self, name: str) -> nn.LayerNorm:
@@ -75,12 +66,13 @@ class _Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, present: jax.Array | None, adapters: Adapters) -> jax.Array:
-        first, second = map(self.config.norm, ("first_norm", "second_norm"))
-        if self.config.model_type == "bert":
-            x = first(x + self._attention(x, present, adapters))
-            return jnp.asarray(second(x + self._feed_forward(x)))
-        x = self._wanted(x) + self._attention(first(x), present, adapters)
-        return x + self._feed_forward(second(x))
+        first_norm = self.config.norm("first_norm")
+        second_norm = self.config.norm("second_norm")
+        if self.config.reads_text:
+            x = first_norm(x + self._attention(x, present, adapters))
+            return jnp.asarray(second_norm(x + self._feed_forward(x)))
+        x = self._wanted(x) + self._attention(first_norm(x), present, adapters)
+        return x + self._feed_forward(second_norm(x))
 
     @nn.nowrap
     def _wanted(self, x: jax.Array) -> jax.Array:
@@ -88,21 +80,29 @@ class _Layer(nn.Module):
 
     @nn.nowrap
     def _attention(self, x: jax.Array, present: jax.Array | None, adapters: Adapters) -> jax.Array:
+        """Multi-head attention over the positions that are `present`, which by default all are."""
+        width = x.shape[2]
+
         def heads(name: str, x: jax.Array) -> jax.Array:
-            projected = nn.Dense(x.shape[2], name=name)(x)
-            projected = projected + adapters[name](x) if name in adapters else projected
+            projected = nn.Dense(width, name=name)(x)
+            if name in adapters:
+                projected += adapters[name](x)
             return projected.reshape(*x.shape[:2], self.config.num_attention_heads, -1).swapaxes(1, 2)
 
-        query, key, value = heads("query", self._wanted(x)), heads("key", x), heads("value", x)
+        query = heads("query", self._wanted(x))
+        key = heads("key", x)
+        value = heads("value", x)
         scores = query / math.sqrt(query.shape[3]) @ key.swapaxes(2, 3)
-        scores = scores if present is None else jnp.where(present[:, None, None], scores, -1e30)
+        if present is not None:
+            scores = jnp.where(present[:, None, None], scores, -1e30)
         attended = (nn.softmax(scores) @ value).swapaxes(1, 2)
-        return nn.Dense(x.shape[2], name="mixed")(attended.reshape(len(x), -1, x.shape[2]))
+        return nn.Dense(width, name="mixed")(attended.reshape(len(x), -1, width))
 
     @nn.nowrap
     def _feed_forward(self, x: jax.Array) -> jax.Array:
         inner = nn.Dense(self.config.inner_size, name="widened")(x)
-        return nn.Dense(x.shape[2], name="narrowed")(inner * (1 + jax.lax.erf(inner / math.sqrt(2))) / 2)
+        gelu = inner * (1 + jax.lax.erf(inner / math.sqrt(2))) / 2
+        return nn.Dense(x.shape[2], name="narrowed")(gelu)
 
 
 class Bert(nn.Module):
@@ -120,8 +120,9 @@ class Bert(nn.Module):
         )
         words = nn.Embed(config.vocab_size, config.hidden_size, name="words")(tokens)
         x = config.norm("norm")(words + positions[: tokens.shape[1]])
+        adapters = adapters or {}
         for depth in range(config.num_hidden_layers):
-            x = _Layer(config, name=f"layer_{depth}")(x, present, (adapters or {}).get(depth, {}))
+            x = _Layer(config, name=f"layer_{depth}")(x, present, adapters.get(depth, {}))
         if self.preparation.pooling == "cls":
             return jnp.asarray(x[:, 0])
         if self.preparation.pooling == "max":
@@ -138,28 +139,49 @@ class Dinov2(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        config, rows, width = self.config, len(images), self.config.hidden_size
-        patch, stored = config.patch_size, config.image_size // config.patch_size
-        side, zeros = self.size // patch, nn.initializers.zeros
-        mean, std = np.array([self.preparation.mean, self.preparation.std], np.float32)
-        pixels = (jax.image.resize(images, (rows, self.size, self.size, 3), "cubic") - mean) / std
-        patches = pixels.reshape(rows, side, patch, side, patch, 3).swapaxes(2, 3).reshape(rows, side**2, -1)
-        stretch = _bicubic(stored, side)
-        grid = self.param("positions", zeros, (stored, stored, width))
-        positions = jnp.einsum("ia,jb,abw->ijw", stretch, stretch, grid).reshape(-1, width)
-        first = jnp.broadcast_to(self.param("class_token", zeros, (width,)), (rows, 1, width))
-        x = jnp.concatenate([first, nn.Dense(width, name="patches")(patches) + positions], axis=1)
+        config = self.config
+        patches = self._patches(images)
+        positions = self._positions()
+        class_token = self.param("class_token", nn.initializers.zeros, (config.hidden_size,))
+        class_tokens = jnp.broadcast_to(class_token, (len(images), 1, config.hidden_size))
+        patch_tokens = nn.Dense(config.hidden_size, name="patches")(patches) + positions
+        x = jnp.concatenate([class_tokens, patch_tokens], axis=1)
         for depth in range(config.num_hidden_layers):
-            x = _Layer(config, depth == config.num_hidden_layers - 1, name=f"layer_{depth}")(x, None, {})
+            is_last = depth == config.num_hidden_layers - 1
+            x = _Layer(config, first_only=is_last, name=f"layer_{depth}")(x, present=None, adapters={})
         return jnp.asarray(config.norm("norm")(x[:, 0]))
+
+    @nn.nowrap
+    def _patches(self, images: jax.Array) -> jax.Array:
+        """Resize, normalise and cut the images: (rows, patches, the numbers in a patch)."""
+        rows = len(images)
+        patch = self.config.patch_size
+        side = self.size // patch
+        mean, std = np.array([self.preparation.mean, self.preparation.std], np.float32)
+        resized = jax.image.resize(images, (rows, self.size, self.size, 3), "cubic")
+        pixels = (resized - mean) / std
+        return pixels.reshape(rows, side, patch, side, patch, 3).swapaxes(2, 3).reshape(rows, side**2, -1)
+
+    @nn.nowrap
+    def _positions(self) -> jax.Array:
+        """The position embeddings, resampled from the checkpoint's grid of patches to this size's."""
+        config = self.config
+        stored_side = config.image_size // config.patch_size
+        stored = self.param(
+            "positions", nn.initializers.zeros, (stored_side, stored_side, config.hidden_size)
+        )
+        resampling = _bicubic(stored_side, self.size // config.patch_size)
+        return jnp.einsum("ia,jb,abw->ijw", resampling, resampling, stored).reshape(-1, config.hidden_size)
 
 
 def _bicubic(old: int, new: int) -> NDArray[np.float32]:
     """The matrix that resamples by Keys's kernel with a = −3/4, as PyTorch does. JAX's has a = −1/2."""
     centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps = np.floor(centres) + np.arange(-1, 3)
-    t = np.abs(taps - centres)
-    weights = np.where(t <= 1, (1.25 * t - 2.25) * t**2 + 1, -0.75 * (t - 1) * (t - 2) ** 2)
+    distance = np.abs(taps - centres)
+    near = (1.25 * distance - 2.25) * distance**2 + 1
+    far = -0.75 * (distance - 1) * (distance - 2) ** 2
+    weights = np.where(distance <= 1, near, far)
     picked = np.eye(old)[taps.clip(0, old - 1).astype(int)]
     return np.asarray(np.einsum("nk,nko->no", weights, picked), np.float32)
 
@@ -171,8 +193,9 @@ class _LowRank(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        narrow = nn.Dense(self.rank, False, name="down")(x)
-        return _GAIN * nn.Dense(x.shape[-1], False, kernel_init=nn.initializers.zeros, name="up")(narrow)
+        down = nn.Dense(self.rank, use_bias=False, name="down")
+        up = nn.Dense(x.shape[-1], use_bias=False, kernel_init=nn.initializers.zeros, name="up")
+        return _ADAPTER_GAIN * up(down(x))
 
 
 class Adapted(nn.Module):
@@ -193,55 +216,3 @@ class Adapted(nn.Module):
         }
         backbone = Bert(self.config, self.pretraining.preparation, name="backbone")
         return nn.Dense(self.outputs, name="head")(backbone(tokens, adapters))
-
-
-def converted(config: Config, stored: Weights) -> Params:
-    """The parameters of `Bert` or `Dinov2`, from a checkpoint's arrays. Any task's head is left out."""
-    weights = {
-        name.removeprefix(f"{config.model_type}.")
-        .replace(".gamma", ".weight")
-        .replace(".beta", ".bias"): each
-        for name, each in stored.items()
-    }
-    try:
-        flat = _converted(config, {name: np.asarray(each, np.float32) for name, each in weights.items()})
-    except KeyError as error:
-        raise InputError(f"it lacks the weights {error}") from error
-    params = unflatten_dict({name: jnp.asarray(each) for name, each in flat.items()}, sep="/")
-    module, example = (
-        (Bert(config, Preparation()), jnp.ones((1, 1), int))
-        if config.model_type == "bert"
-        else (Dinov2(config, Preparation(), config.patch_size), jnp.ones((1, 1, 1, 3)))
-    )
-    wanted = jax.eval_shape(module.init, jax.random.key(0), example)["params"]
-    if jax.tree.map(jnp.shape, params) != jax.tree.map(lambda leaf: leaf.shape, wanted):
-        raise InputError("they are not the shapes that config.json gives")
-    return params
-
-
-def _converted(config: Config, weights: Weights) -> dict[str, NDArray[Any]]:
-    def part(ours: str, theirs: str) -> dict[str, NDArray[Any]]:
-        kind = "scale" if ours.endswith("norm") else "kernel"
-        return {f"{ours}/{kind}": weights[f"{theirs}.weight"].T, f"{ours}/bias": weights[f"{theirs}.bias"]}
-
-    bert = config.model_type == "bert"
-    flat: dict[str, NDArray[Any]] = {}
-    for depth in range(config.num_hidden_layers):
-        ours, theirs = f"layer_{depth}", f"encoder.layer.{depth}"
-        for name, *names in _NAMES:
-            flat |= part(f"{ours}/{name}", f"{theirs}.{names[not bert]}")
-        # DINOv2 multiplies each branch by a learnt vector, which the branch's last dense layer can hold.
-        for number, name in enumerate(() if bert else ("mixed", "narrowed"), 1):
-            for leaf in (f"{ours}/{name}/kernel", f"{ours}/{name}/bias"):
-                flat[leaf] = flat[leaf] * weights[f"{theirs}.layer_scale{number}.lambda1"]
-    if bert:
-        # One text is all of the first type.
-        offset = weights["embeddings.token_type_embeddings.weight"][0]
-        flat["positions"] = weights["embeddings.position_embeddings.weight"] + offset
-        flat["words/embedding"] = weights["embeddings.word_embeddings.weight"]
-        return flat | part("norm", "embeddings.LayerNorm")
-    positions, side = weights["embeddings.position_embeddings"][0], config.image_size // config.patch_size
-    flat |= part("patches", "embeddings.patch_embeddings.projection") | part("norm", "layernorm")
-    flat["patches/kernel"] = flat["patches/kernel"].swapaxes(0, 1).reshape(-1, config.hidden_size)
-    flat["class_token"] = weights["embeddings.cls_token"].ravel() + positions[0]
-    return flat | {"positions": positions[1:].reshape(side, side, -1)}

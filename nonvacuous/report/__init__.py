@@ -1,26 +1,37 @@
 """A run as one HTML page, for a reviewer who is no specialist. It has no scripts, and loads nothing."""
 
+from __future__ import annotations
+
+import functools
 import importlib.resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
+from nonvacuous.bounds.choice import InequalityChoice
 from nonvacuous.bounds.rounding import confidence_percent
 from nonvacuous.core.errors import DamagedRunError, printable
 from nonvacuous.core.files import Folder, reading
 from nonvacuous.proof.certificate import Certificate
+from nonvacuous.proof.kind import Kind
 from nonvacuous.report import wording
 from nonvacuous.report.breakdown import breakdown
 from nonvacuous.report.command import verify_command
 from nonvacuous.report.data_file import DataFile, data_file_of
+from nonvacuous.risks.risk import Risk
 from nonvacuous.runs.class_names import with_labels
 from nonvacuous.runs.folder import absent_files
 from nonvacuous.runs.record import Outline, read_outline
 from nonvacuous.runs.verify import all_assumptions, arithmetic_checks
 
 
-def report_page(folder: Folder, **own: Any) -> str:
+def report_page(
+    folder: Folder,
+    *,
+    kind: Kind | None = None,
+    inequality: InequalityChoice | None = None,
+    risk: Risk | None = None,
+) -> str:
     """Write a run's guarantee, warnings, assumptions and figures as a page of HTML, in plain words.
 
     It reads the JSON files alone, and refuses a run whose figures do not give its bound. It is no
@@ -28,16 +39,27 @@ def report_page(folder: Folder, **own: Any) -> str:
 
     Args:
         folder: Any run folder.
-        **own: Your own `kind` or `inequality`, if the run has one.
+        kind: Your own kind of predictor, if the run has one.
+        inequality: Your own inequality, if the run has one.
+        risk: Your own risk, if the run has one. Without it, the page gives the risk's stored name and cap.
 
     Returns:
         The page.
 
-    >>> "errs on at most" in report_page("my-run")
+    >>> import tempfile, jax, numpy as np, nonvacuous as nv
+    >>> from nonvacuous.report import report_page
+    >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    >>> model = nv.MLP(hidden=(8,))
+    >>> prior = nv.Prior.at_init(model, jax.random.key(0), input_shape=(4,))
+    >>> run = nv.deterministic.holdout(model, prior, (x, x[:, 0] > x[:, 1]))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = run.save(folder)
+    ...     page = report_page(folder)
+    >>> "<h1>Error rate: at most" in page
     True
     """
     path = Path(folder)
-    outline = read_outline(path, **own)
+    outline = read_outline(path, kind, inequality, risk)
     stated = outline.summary.certificate
     schema = outline.record.encoding
     with reading(path):
@@ -60,6 +82,8 @@ def report_page(folder: Folder, **own: Any) -> str:
         target=wording.target(stated, data_file),
         inputs=wording.inputs(stated, data_file),
         predictor=wording.predictor(stated.parts.kind),
+        warnings=[wording.without_advice(warning) for warning in stated.warnings],
+        reading=[wording.without_advice(sentence) for sentence in data_file.reading],
         unchecked=unchecked,
         classes=_classes(stated, data_file),
         assumptions=assumptions,
@@ -71,6 +95,7 @@ def report_page(folder: Folder, **own: Any) -> str:
     )
 
 
+@functools.cache
 def _template() -> jinja2.Template:
     """The page's template. It escapes every value for HTML, and spells out control codes."""
     text = importlib.resources.files(__name__).joinpath("page.html").read_text(encoding="utf-8")

@@ -34,19 +34,21 @@ def breakdown(stated: Certificate) -> Breakdown:
     risk = stated.parts.risk
     bound = risk.shown(min(stated.bound, risk.maximum), upper=True)
     total = Decimal(bound.removesuffix("%").replace(",", ""))
-    scale, suffix = (100, "%") if risk.zero_one else (1, "")
+    scale = 100 if risk.zero_one else 1
+    suffix = "%" if risk.zero_one else ""
     decimals = 2 if risk.zero_one else _SIGNIFICANT_DIGITS - 1 - total.adjusted()
 
     # Rounding the running totals, and not each term, leaves no remainder.
     terms = stated.parts.kind.terms(stated)
-    running = [scale * Decimal(float(each)) for each in itertools.accumulate(terms.values())]
-    inner_edges = [round(min(each, total), decimals) for each in running[:-1]]
+    running = [scale * Decimal(float(amount)) for amount in itertools.accumulate(terms.values())]
+    inner_edges = [round(min(amount, total), decimals) for amount in running[:-1]]
     edges = [Decimal(0), *inner_edges, total]
 
     parts = []
-    for words, (start, end) in zip(explained_terms(stated), itertools.pairwise(edges), strict=True):
+    spans = itertools.pairwise(edges)
+    for (title, explanation), (start, end) in zip(explained_terms(stated), spans, strict=True):
         amount = f"{end - start:,.{max(decimals, 0)}f}{suffix}"
-        parts.append(Part(*words, amount, _percent(start, total), _percent(end - start, total)))
+        parts.append(Part(title, explanation, amount, _percent(start, total), _percent(end - start, total)))
     return Breakdown(bound, parts, vacuous=float(total) >= scale * risk.maximum)
 
 

@@ -31,7 +31,8 @@ def verify_command(folder: Path, outline: Outline, file: str | None, *, is_encod
     """The shell command if `nonvacuous verify` can find the model and the data, and otherwise Python code.
 
     Args:
-        folder, outline: The run.
+        folder: Where the run is.
+        outline: What its JSON files hold.
         file: The name of its data file, if it records one.
         is_encoded: Whether it stores how a file becomes its examples.
     """

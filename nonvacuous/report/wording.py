@@ -15,6 +15,8 @@ from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ZeroOneError
 
 _MAX_NAMES = 6
+# Some sentences, and then one that names an option. What is in quotation marks is the user's own text.
+_THEN_ADVICE = re.compile(r"""((?:[^'"]|'[^']*'|"[^"]*")*?\.) [A-Z][^.]* --[a-z]""")
 
 _PREDICTORS = {
     "stochastic": "A neural network with random noise in its weights. The noise is drawn afresh for each "
@@ -240,6 +242,18 @@ def explained_terms(stated: Certificate) -> list[tuple[str, str]]:
             "New cases may be harder than those measured. The theorem says how much to add for that.",
         )
     return [known.get(name, (name, "")) for name in stated.parts.kind.terms(stated)]
+
+
+def without_advice(remark: str) -> str:
+    """Cut off the sentences that tell a run's author which option to give. A reviewer gives none.
+
+    >>> without_advice("Column 'cost' alone gives the label. Then use --ignore 'cost'.")
+    "Column 'cost' alone gives the label."
+    >>> without_advice("Column 'a. Or --b' holds dates.")
+    "Column 'a. Or --b' holds dates."
+    """
+    found = _THEN_ADVICE.match(remark)
+    return found[1] if found else remark
 
 
 def glossary(text: str) -> list[tuple[str, str]]:

@@ -1,5 +1,7 @@
+import functools
+
+import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import ndimage, signal
@@ -21,17 +23,27 @@ Y = np.arange(20) % 2
 @pytest.mark.parametrize("pooling", ["average", "max"])
 def test_the_cnn_against_scipy(pooling):
     model = nv.CNN((3,), (), 4, size=3, stride=2, pool=2, pooling=pooling)
-    variables = jax.tree.map(lambda leaf: leaf + 0.1, model.init(KEY, X))
+    variables = jax.tree.map(lambda leaf: leaf + 0.1, jax.jit(model.init)(KEY, X))
     conv, dense = (jax.tree.map(np.float64, variables["params"][name]) for name in ("Conv_0", "Dense_0"))
     maps = np.dstack([signal.correlate(X[0], conv["kernel"][..., k], "valid") for k in range(3)])[::2, ::2]
     maps, pool = np.maximum(maps + conv["bias"], 0), np.max if pooling == "max" else np.mean
     pooled = [pool(maps[i : i + 2, j : j + 2], axis=(0, 1)) for i in (0, 2) for j in (0, 2)]
     expected = np.ravel(pooled) @ dense["kernel"] + dense["bias"]
-    np.testing.assert_allclose(model.apply(variables, X[:1])[0], expected, rtol=1e-4)
+    np.testing.assert_allclose(jax.jit(model.apply)(variables, X[:1])[0], expected, rtol=1e-4)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _dense_layers_input(model, x):
+    def skip_dense(call, arguments, options, context):
+        return arguments[0] if isinstance(context.module, nn.Dense) else call(*arguments, **options)
+
+    with nn.intercept_methods(skip_dense):
+        return model.apply({}, x)
 
 
 def features(model, x):
-    return np.asarray(jax.jit(jax.vmap(model._features))(jnp.asarray(x).reshape(*x.shape[:3], -1)))
+    """What a filter bank gives its dense layer."""
+    return np.asarray(_dense_layers_input(model, x))
 
 
 def test_the_bank_tells_edges_by_their_direction():
@@ -59,7 +71,9 @@ def test_resampling_against_scipy():
     expected = ndimage.affine_transform(
         X[0, ..., 1], matrix, middle + move - matrix @ middle, order=1, mode="grid-constant"
     )
-    np.testing.assert_allclose(resampled(X[0], matrix, move[:, None, None])[..., 1], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        jax.jit(resampled)(X[0], matrix, move[:, None, None])[..., 1], expected, atol=1e-5
+    )
     np.testing.assert_allclose(jax.jit(Distortion(0, 0, 0, 0))(KEY, X), X, atol=1e-5)
     first, second = jax.jit(Distortion())(KEY, X[[0, 0]])
     assert np.abs(first - second).mean() > 0.05
@@ -130,11 +144,8 @@ def colour_features(x, **settings):
 
 @pytest.mark.parametrize("width", [32, 25])
 def test_mirrored_features_are_the_mean_over_an_image_and_its_mirror_image(width):
-    x = np.random.default_rng(0).uniform(size=(3, 18, width, 3)).astype(np.float32) ** [
-        [[[1]]],
-        [[[2]]],
-        [[[4]]],
-    ]
+    powers = np.reshape([1, 2, 4], (3, 1, 1, 1))
+    x = np.float32(np.random.default_rng(0).uniform(size=(3, 18, width, 3)) ** powers)
     both = colour_features(np.concatenate([x, x[:, :, ::-1]]))
     mean = both[:3] + both[3:]
     mean *= 4 / np.linalg.norm(mean, axis=1, keepdims=True)

@@ -60,7 +60,8 @@ def test_adapters_add_their_product_to_the_checkpoints_matrices(bert, tmp_path):
     model, prior = bert.adapted(KEY, outputs=3, rank=2, layers=1)
     params, stored = dict(prior.mean["params"]), safetensors.numpy.load_file(TINY / "bert/model.safetensors")
     params["head"] = {"kernel": np.eye(8, 3, dtype=np.float32), "bias": np.zeros(3, np.float32)}
-    before = model.apply({"params": params}, TOKENS)
+    apply = jax.jit(model.apply)
+    before = apply({"params": params}, TOKENS)
     for name in ("query", "value"):
         down, up = params[f"{name}_1"]["down"], np.random.default_rng(0).normal(0, 30, (2, 8)).astype("f")
         params[f"{name}_1"] = {"down": down, "up": {"kernel": up}}
@@ -69,7 +70,7 @@ def test_adapters_add_their_product_to_the_checkpoints_matrices(bert, tmp_path):
         )
     shutil.copy(TINY / "bert/config.json", tmp_path)
     safetensors.numpy.save_file(stored, tmp_path / "model.safetensors")
-    after = model.apply({"params": params}, TOKENS)
+    after = apply({"params": params}, TOKENS)
     for logits, encoder in ((before, bert), (after, nv.pretrained.load(tmp_path))):
         features = encoder.features(TOKENS)[:, :3]
         np.testing.assert_allclose(logits / logits[:, :1], features / features[:, :1], rtol=1e-3)
@@ -97,7 +98,7 @@ def test_features_resume_and_are_reused_only_for_the_same_computation(dinov2, tm
     def written():
         return {file.name: file.stat().st_ino for file in tmp_path.iterdir()}
 
-    monkeypatch.setattr(cache, "_CHUNK", 10)
+    monkeypatch.setattr(cache, "_CHUNK_ROWS", 10)
     whole = dinov2.features(x := images(25, 8), size=8)
     with pytest.raises(KeyboardInterrupt):
         dinov2.features(x, size=8, cache=tmp_path, progress=stop)

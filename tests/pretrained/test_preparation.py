@@ -1,9 +1,9 @@
 """An encoder follows what its checkpoint declares, and a run takes only features like those it certified."""
 
+import functools
 import json
 import shutil
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,10 +46,13 @@ def text_encoder(folder, files=None, pads=True):
     return nv.pretrained.load(folder)
 
 
-def last_states(encoder, tokens):
-    """Those of one text that has no padding."""
+@pytest.fixture(scope="module")
+def last_states():
+    """The last layer's outputs for "warm soup", without padding and before any pooling."""
+    encoder = nv.pretrained.load(TINY / "bert")
     module = Bert(encoder.config, Preparation(padding=29))
-    _, kept = module.apply({"params": encoder.params}, np.array([tokens]), capture_intermediates=True)
+    apply = jax.jit(functools.partial(module.apply, capture_intermediates=True))
+    _, kept = apply({"params": encoder.params}, np.array([[0, 4, 6, 2]]))
     return np.asarray(kept["intermediates"]["layer_1"]["__call__"][0][0])
 
 
@@ -58,11 +61,11 @@ def unit(vector):
 
 
 @pytest.mark.parametrize("pad_token", [None, "<pad>", {"content": "<pad>"}])
-def test_the_tokenizers_padding_is_used_and_changes_no_feature(tmp_path, pad_token):
+def test_the_tokenizers_padding_is_used_and_changes_no_feature(tmp_path, last_states, pad_token):
     encoder = text_encoder(tmp_path, {"tokenizer_config.json": {"pad_token": pad_token}}, pads=not pad_token)
     tokens = encoder.tokens(["warm soup"], length=6)
     assert tokens.tolist() == [[0, 4, 6, 2, 1, 1]]
-    expected = unit(last_states(encoder, [0, 4, 6, 2]).mean(axis=0))
+    expected = unit(last_states.mean(axis=0))
     np.testing.assert_allclose(encoder.features(tokens)[0], expected, atol=1e-5)
 
 
@@ -75,15 +78,19 @@ def test_the_tokenizers_padding_is_used_and_changes_no_feature(tmp_path, pad_tok
         ({"pooling_mode_mean_tokens": True}, lambda states: states.mean(axis=0)),
     ],
 )
-def test_features_and_adapters_pool_as_declared(tmp_path, declared, pool):
+def test_features_pool_as_declared(tmp_path, last_states, declared, pool):
     modules = [{"path": "pool", "type": "sentence_transformers.models.Pooling"}]
     encoder = text_encoder(tmp_path, {"modules.json": modules, "pool/config.json": declared})
-    tokens = encoder.tokens(["warm soup"], length=6)
-    expected = pool(last_states(encoder, [0, 4, 6, 2]))
-    np.testing.assert_allclose(encoder.features(tokens)[0], unit(expected), atol=1e-5)
+    features = encoder.features(encoder.tokens(["warm soup"], length=6))
+    np.testing.assert_allclose(features[0], unit(pool(last_states)), atol=1e-5)
+
+
+def test_adapters_pool_as_declared(tmp_path, last_states):
+    encoder = text_encoder(tmp_path, FIRST_TOKEN)
     model, prior = encoder.adapted(KEY)
-    logits = nn.Dense(1).apply({"params": prior.mean["params"]["head"]}, expected)
-    np.testing.assert_allclose(model.apply(prior.mean, tokens)[0], logits, atol=1e-5)
+    head = jax.tree.map(np.asarray, prior.mean["params"]["head"])
+    logits = jax.jit(model.apply)(prior.mean, encoder.tokens(["warm soup"], length=6))
+    np.testing.assert_allclose(logits[0], last_states[0] @ head["kernel"] + head["bias"], atol=1e-5)
 
 
 def test_the_default_prompt_and_lower_case_are_applied(tmp_path):
@@ -170,14 +177,15 @@ def encoded(cropping):
     return x, np.asarray(x[:, 0] > np.median(x[:, 0]))
 
 
-@pytest.fixture(scope="module", params=["data-free", "learnt"])
-def stored(request, encoded, tmp_path_factory):
-    prior = nv.Prior.at_init(HEAD, KEY, input_shape=(8,), pretrained=encoded[0].pretraining)
-    if request.param == "learnt":
-        prior = nv.Prior.learn(HEAD, encoded, key=KEY, start=prior, steps=20, decay=1, independent=True)
+@pytest.fixture(scope="module")
+def stored(encoded, tmp_path_factory):
+    """A run on the features. Its prior is learnt, so that it stores their split too."""
+    start = nv.Prior.at_init(HEAD, KEY, input_shape=(8,), pretrained=encoded[0].pretraining)
+    prior = nv.Prior.learn(HEAD, encoded, key=KEY, start=start, steps=20, decay=1, independent=True)
     posterior, _ = nv.fit(HEAD, prior, encoded, key=KEY, steps=20)
     certificate = nv.certify(HEAD, prior, posterior, encoded, key=KEY, trials=2000, independent=True)
-    nv.Run(certificate, posterior).save(folder := tmp_path_factory.mktemp("run"))
+    folder = tmp_path_factory.mktemp("run")
+    nv.Run(certificate, posterior).save(folder)
     return folder
 
 

@@ -61,6 +61,9 @@ EXPECTED = {
         "Balanced error rate:",
         "That the cases are independent is the author's word",
         "It says nothing of any other.",
+        "Column 'ward' alone gives the label",
+        "the bound says nothing about that use.",
+        "these count as one class: 'well'",
     ],
     "weight by farm": [
         "Average capped error in 'weight': at most",
@@ -124,6 +127,8 @@ def runs(tmp_path_factory):
     made["one class of 200 columns"] = certify_table(folder, "wide", wide, "--risk", f"class-error={LONG}")
 
     copies = wide[["x0", "x1", "x2", "label"]].head(100)
+    copies.insert(0, "ward", np.where(copies.label == "well", "home", "icu"))
+    copies.loc[copies.label.eq("well").idxmax(), "label"] = "Well"
     options = ["--independent", "--risk", "balanced-error"]
     made["declared independent"] = certify_table(folder, "copies", pd.concat([copies, copies]), *options)
 
@@ -155,9 +160,10 @@ def check_sum(page):
 def test_each_kind_of_run_is_put_into_plain_words(runs, kind):
     page, stated = Page(runs[kind]), nv.load_summary(runs[kind]).certificate
     assert page.texts["h1"][0].startswith(EXPECTED[kind][0])
-    for words in (*EXPECTED[kind], *stated.assumptions, *stated.warnings):
+    for words in (*EXPECTED[kind], *stated.assumptions, *(each.split(". ")[0] for each in stated.warnings)):
         assert words in page.text
     check_sum(page)
+    assert set(re.findall(r"--[a-z]+", page.text)) <= {"--data"}
     assert not page.markup & {"script", "img", "src", "link", "iframe"}
     assert str(runs[kind].parent) not in page.source
     assert '<meta name="generator" content="nonvacuous">' in page.source
