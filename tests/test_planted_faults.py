@@ -27,7 +27,7 @@ from nonvacuous.deterministic.held_out import Holdout
 from nonvacuous.deterministic.surrogate import _answers, _surrogate_of
 from nonvacuous.inputs.indexed import IndexedDataset
 from nonvacuous.inputs.parameters import _check_key_matters
-from nonvacuous.pretrained.cache import mapped
+from nonvacuous.pretrained.cache import encode_in_chunks
 from nonvacuous.proof.certificate import Figures, holdout_inequality
 from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.counts import Sample
@@ -163,7 +163,9 @@ def a_datasets_second_reading_taken_on_trust(plant):
 
 @caught_by(checks.features_are_those_of_the_encoder_that_was_asked)
 def cached_features_taken_for_those_of_other_weights(plant):
-    plant.function(mapped, lambda right, encode, computation, *rest: right(encode, "any encoder", *rest))
+    plant.function(
+        encode_in_chunks, lambda right, encode, computation, *rest: right(encode, "any encoder", *rest)
+    )
 
 
 # The prior, and the cost of choices

@@ -78,10 +78,11 @@ def test_adapters_add_their_product_to_the_checkpoints_matrices(bert, tmp_path):
 
 
 def test_a_run_with_adapters_names_its_checkpoint_and_is_stored_without_it(bert, tmp_path):
-    x = np.random.default_rng(0).integers(1, 30, (64, 6))
-    (model, prior), data = bert.adapted(KEY), (x, x[:, 0] > 15)
+    x = np.random.default_rng(0).integers(1, 30, (300, 6))
+    data = (x, x[:, 0] > 15)
+    model, prior = bert.adapted(KEY)
     posterior, _ = nv.fit(model, prior, data, key=KEY, steps=10)
-    certificate = nv.certify(model, prior, posterior, data, key=KEY, trials=640)
+    certificate = nv.certify(model, prior, posterior, data, key=KEY, trials=3000)
     assert f"bert (SHA-256 {bert.pretraining.sha256}) did not see these examples" in str(certificate)
     assert all("backbone" not in layer for layer in certificate.kl_by_layer)
     nv.Run(certificate, posterior).save(tmp_path, backbone=bert.params)

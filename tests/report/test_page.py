@@ -35,6 +35,7 @@ STORED = {
     "balanced": RESULTS / "real_risks/default",
     "summary": RESULTS / "real_risks/diamonds",
 }
+UNTRAINED = ("--prior", "init", "--steps", "0", "--trials", "1000")
 LONG = "<img src=x>" + "a_name_without_spaces" * 5
 VOID_WARNING = "Many rows repeat. If they are copies, they are not independent, and the bound is void."
 # What each kind's page must say. The first phrase begins its headline.
@@ -102,7 +103,7 @@ class Page(html.parser.HTMLParser):
 def certify_table(folder, name, frame, *options):
     """Certify a table in the manual's layout: runs/NAME beside NAME.csv."""
     frame.to_csv(folder / f"{name}.csv", index=False)
-    arguments = [folder / f"{name}.csv", "--out", folder / "runs" / name, "--hidden", "", "--holdout"]
+    arguments = [folder / f"{name}.csv", "--out", folder / "runs" / name, "--hidden", ""]
     app(["certify", *map(str, arguments), *options], standalone_mode=False)
     return folder / "runs" / name
 
@@ -124,12 +125,14 @@ def runs(tmp_path_factory):
     wide = pd.DataFrame(rng.normal(size=(200, 200)).round(2)).add_prefix("x")
     wide["label"] = np.where(wide.x0 + wide.x1 + wide.x2 > 0, LONG, "well")
     wide = wide.rename(columns={"x9": LONG})
-    made["one class of 200 columns"] = certify_table(folder, "wide", wide, "--risk", f"class-error={LONG}")
+    made["one class of 200 columns"] = certify_table(
+        folder, "wide", wide, "--risk", f"class-error={LONG}", *UNTRAINED
+    )
 
     copies = wide[["x0", "x1", "x2", "label"]].head(100)
     copies.insert(0, "ward", np.where(copies.label == "well", "home", "icu"))
     copies.loc[copies.label.eq("well").idxmax(), "label"] = "Well"
-    options = ["--independent", "--risk", "balanced-error"]
+    options = ["--independent", "--risk", "balanced-error", *UNTRAINED]
     made["declared independent"] = certify_table(folder, "copies", pd.concat([copies, copies]), *options)
 
     # Format 2 issued a certificate on dependent rows, and warned that it was void.
@@ -140,7 +143,7 @@ def runs(tmp_path_factory):
     farms["weight"] = [f"{each:.1f} kg" for each in 500 + 40 * farms.feed + 5 * rng.normal(size=400)]
     farms["<script>\u202e"] = rng.normal(size=400).round(2)
     farms["<b>note"] = [f"visit {row}" for row in range(len(farms))]
-    options = ["--label", "weight", "--group", "farm", "--risk", "absolute=50"]
+    options = ["--label", "weight", "--group", "farm", "--risk", "absolute=50", "--holdout"]
     made["weight by farm"] = certify_table(folder, "my farms", farms, *options)
     return made
 
