@@ -133,10 +133,12 @@ def unit_split(text: str) -> tuple[str, str | None]:
     text = text.strip()
     if len(text) >= _MAX_LENGTH or _PLAIN.fullmatch(text):
         return text, None
-    if sign := _SIGNED.search(text):
+    sign = _SIGNED.search(text)
+    measure = _MEASURE.fullmatch(text)
+    if sign:
         bare = text[: sign.start()] + text[sign.end() :]
         unit = sign[1] or sign[2]
-    elif measure := _MEASURE.fullmatch(text):
+    elif measure:
         bare = measure[1]
         unit = measure[2] or measure[3]
     else:
