@@ -175,7 +175,13 @@ def test_a_checkpoint_replaces_no_other_file(prior, data, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["table/table.md", "table/table.csv", "table/table.tex", "table/bounds-tight.png", "benchmark.json"],
+    [
+        "table/table.md",
+        "table/table.csv",
+        "table/table.tex",
+        "table/bounds-tight.png",
+        "benchmark/figures.json",
+    ],
 )
 def test_a_script_replaces_only_its_own_output(name, tmp_path):
     output = (RESULTS / name).read_bytes()
