@@ -129,7 +129,20 @@ def test_a_loss_that_has_changed_since_it_was_compiled():
         return dial.value + 0 * logits[:, 0]
 
     for dial.value in (1, 2):
-        assert nv.fit(linear, PRIOR, DATA, key=KEY, loss=loss, steps=1)[1][0]["loss"] == dial.value
+        assert (
+            nv.fit(
+                linear,
+                PRIOR,
+                DATA,
+                key=KEY,
+                loss=loss,
+                steps=1,
+                basis=None,
+                sampler="weights",
+                inequality="sqrt",
+            )[1][0]["loss"]
+            == dial.value
+        )
 
 
 def test_an_optimiser_that_has_changed_since_it_was_compiled():

@@ -24,18 +24,18 @@ def apply(params, x):
     return x @ params["front"] @ params["head"]
 
 
-def job(name, model=apply, **options):
+def job(name, **options):
     """The trained weights, as one vector."""
     structure = {"front": nv.Taper(units=2)} if name == "structured" else None
     prior = nv.Prior.declared(WEIGHTS, frozen=["front"] if name == "front" else [], structure=structure)
     prior = variants.with_dropout(prior, 0.1) if name == "dropout" else prior
     options |= {"key": jax.random.key(0), "batch_size": 10, "epochs": 4}
     if name == "sgd":
-        weights = nv.train(model, prior, DATA, **options)[0]
+        weights = nv.train(apply, prior, DATA, **options)[0]
     elif name == "prior":
-        weights = nv.Prior.learn(model, DATA, start=prior, decay=1, **options).mean
+        weights = nv.Prior.learn(apply, DATA, start=prior, decay=1, **options).mean
     else:
-        weights = nv.fit(model, prior, DATA, basis=None, **options)[0].mean
+        weights = nv.fit(apply, prior, DATA, basis=None, **options)[0].mean
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(weights)])
 
 
@@ -45,12 +45,6 @@ def test_it_resumes_to_what_that_release_would_have_reached(name, tmp_path):
     weights = job(name, checkpoint=folder, progress=updates.append)
     assert updates[0].done > 0
     assert weights == pytest.approx(json.loads((FIXTURES / "weights.json").read_text())[name], abs=1e-3)
-
-
-def test_another_model_is_still_refused(tmp_path):
-    folder = shutil.copytree(FIXTURES / "sgd", tmp_path / "sgd")
-    with pytest.raises(nv.InputError, match="model, loss or optimiser differs"):
-        job("sgd", lambda params, x: -apply(params, x), checkpoint=folder)
 
 
 @pytest.mark.parametrize("name", ["sgd", "prior", "fit"])

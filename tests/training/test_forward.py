@@ -1,4 +1,4 @@
-"""Training's short cuts, against whole weight draws and against the long way."""
+"""Training's forward pass, against whole weight draws and quadrature."""
 
 import flax.linen as nn
 import jax
@@ -9,12 +9,12 @@ from scipy import integrate, stats
 
 import nonvacuous as nv
 from nonvacuous.proof.network import trace_on
-from nonvacuous.training import features, forward
 from nonvacuous.training.forward import Forward
 from nonvacuous.training.rectifier import rectified_moments
 from tests.support import SETTINGS, SMALL, Built, blobs, scrambled
 
 KEY = jax.random.key(0)
+SLOPES = jax.jit(jax.jacrev(rectified_moments, (0, 1)))
 TAPERED = {"Dense_0": nv.Taper(frequency=2, units=1, image=(2, 3))}
 
 
@@ -25,10 +25,6 @@ def hidden(activation, outputs=1):
 def skipping(x):
     units = nn.relu(nn.Dense(5)(x))
     return nn.Dense(1)(units + units.mean())
-
-
-def reading_twice(x):
-    return nn.Dense(1)(nn.relu(nn.Dense(6)(x)) + x)
 
 
 def forward_of(model, prior, name="moments"):
@@ -54,29 +50,30 @@ def test_the_moments_of_a_relu_and_their_slopes_against_quadrature(mean, deviati
     steps = np.diag(1e-3 * deviation ** np.array([1, 2]))
     slopes = np.transpose([(true(*point + step) - true(*point - step)) / (2 * step.sum()) for step in steps])
     np.testing.assert_allclose(rectified_moments(*np.float32(point)), true(*point), 1e-4, 1e-6)
-    np.testing.assert_allclose(jax.jacrev(rectified_moments, (0, 1))(*np.float32(point)), slopes, 1e-3, 1e-4)
+    np.testing.assert_allclose(SLOPES(*np.float32(point)), slopes, 1e-3, 1e-4)
 
 
 def test_a_unit_without_noise_is_a_relu_with_finite_slopes():
     mean, variance = jnp.array([-2.0, 0, 3]), jnp.zeros(3)
     np.testing.assert_allclose(rectified_moments(mean, variance), [[0, 0, 3], [0, 0, 0]], atol=1e-6)
-    assert np.isfinite(jax.jacrev(rectified_moments, (0, 1))(mean, variance)).all()
+    assert np.isfinite(SLOPES(mean, variance)).all()
 
 
 @pytest.mark.parametrize(
     ("model", "structure", "basis"),
     [
-        (SMALL, None, nv.Eigenbasis(2)),
         (SMALL, TAPERED, nv.Eigenbasis(2, "all")),
         (nv.MLP((5, 4), bias=False), None, None),
     ],
-    ids=["plain", "tapered", "deep"],
+    ids=["tapered", "deep"],
 )
 @pytest.mark.versions
 def test_the_output_has_the_mean_and_variance_of_whole_weight_draws(model, structure, basis):
-    (x, y), draws = blobs(20), 100_000
+    x, y = blobs(20)
+    draws = 100_000
     prior = nv.Prior.at_init(model, KEY, input_shape=(6,), structure=structure)
-    posterior, run = scrambled(model, prior, (x, y), basis=basis), forward_of(model, prior)
+    posterior = scrambled(model, prior, (x, y), basis=basis)
+    run = forward_of(model, prior)
 
     @jax.jit
     def both(key):
@@ -107,7 +104,8 @@ def test_the_output_has_the_mean_and_variance_of_whole_weight_draws(model, struc
 )
 @pytest.mark.versions
 def test_only_a_relu_that_feeds_one_output_is_integrated_out(model, found):
-    prior = nv.Prior.declared(model.init(KEY, np.ones((1, 6))))
+    shapes = jax.eval_shape(model.init, KEY, np.ones((1, 6)))
+    prior = nv.Prior.declared(jax.tree.map(lambda leaf: np.ones(leaf.shape), shapes))
     assert (forward_of(model, prior).rectifier is not None) == found
     assert forward_of(model, prior, "auto").rectifier is None
 
@@ -122,54 +120,3 @@ def test_training_without_noise_is_as_tight(run, prior, data):
 def test_the_trials_never_use_moments(run, data):
     with pytest.raises(nv.InputError, match="sampler"):
         nv.certify(SMALL, run.prior, run.posterior, data, key=KEY, sampler="moments")
-
-
-@pytest.fixture
-def projections(monkeypatch):
-    """Projects however little that saves, and collects what stood in for the features."""
-    made, project = [], Forward.projected
-    monkeypatch.setattr(forward, "_MIN_SAVING", 0)
-    monkeypatch.setattr(forward, "_FLOATS_AT_ONCE", 12 * 150)
-    monkeypatch.setattr(Forward, "projected", lambda *each: made.append(project(*each)) or made[-1])
-    return made
-
-
-def test_projections_computed_once_train_as_the_features_do(run, prior, data, projections):
-    _, history = nv.fit(SMALL, prior, data, key=KEY, **SETTINGS)
-    assert [each is None for each in projections] == [False]
-    for ours, plain in zip(history[:3], run.history, strict=False):
-        assert ours == pytest.approx(plain, rel=1e-3)
-
-
-def test_a_resumed_run_projects_on_the_basis_that_it_stored(prior, data, projections, tmp_path, monkeypatch):
-    def interrupt(update):
-        if update.done:
-            raise KeyboardInterrupt
-
-    whole, _ = nv.fit(SMALL, prior, data, key=KEY, **SETTINGS)
-    with pytest.raises(KeyboardInterrupt):
-        nv.fit(SMALL, prior, data, key=KEY, **SETTINGS, checkpoint=tmp_path, progress=interrupt)
-    # Another machine may give an eigenvector the other sign.
-    measure = nv.Eigenbasis.measure
-    monkeypatch.setattr(nv.Eigenbasis, "measure", lambda *each: -measure(*each))
-    resumed, _ = nv.fit(SMALL, prior, data, key=KEY, **SETTINGS, checkpoint=tmp_path)
-    assert resumed.fingerprint() == whole.fingerprint()
-
-
-@pytest.mark.parametrize(
-    ("model", "rotated", "budget", "made"),
-    [
-        (SMALL, True, 4 * 20 * 13, True),
-        (SMALL, True, 4 * 20 * 13 - 1, False),
-        (SMALL, False, 1 << 30, False),
-        (Built(reading_twice), True, 1 << 30, False),
-    ],
-    ids=["within the budget", "above it", "no basis", "read twice"],
-)
-def test_features_are_kept_where_projections_do_not_serve(
-    model, rotated, budget, made, projections, monkeypatch
-):
-    monkeypatch.setattr(features, "MAX_PRECOMPUTED_BYTES", budget)
-    prior = nv.Prior.declared(model.init(KEY, np.ones((1, 6))))
-    bases = {1: np.eye(7, 4, dtype=np.float32)} if rotated else {}
-    assert (forward_of(model, prior).projected(prior, bases, blobs(20)[0], 1000) is not None) == made

@@ -61,14 +61,15 @@ def test_an_array_that_has_a_gradient_or_is_never_read_passes(data, read):
     assert nv.objective(scaled_by(read), nv.Prior.declared(WEIGHTS), data, basis=None).n == len(data[1])
 
 
-def test_a_backbone_under_stop_gradient_trains_once_it_is_frozen_as_the_message_says(data):
+def test_a_backbone_under_stop_gradient_gets_no_noise_once_it_is_frozen_as_the_message_says(data):
     model = Built(lambda x: nn.Dense(1)(stop_gradient(nn.Dense(4, name="backbone")(x))))
     with pytest.raises(nv.InputError, match=r"frozen=\['params/backbone'\]"):
         nv.Prior.learn(model, data, key=KEY)
     with pytest.raises(nv.InputError, match=r"frozen=\['params/backbone'\]"):
         nv.fit(model, nv.Prior.at_init(model, KEY, input_shape=(6,)), data, key=KEY)
     prior = nv.Prior.at_init(model, KEY, input_shape=(6,), frozen=["params/backbone"])
-    drawn = nv.fit(model, prior, data, key=KEY, steps=2)[0].sample(KEY)
+    objective = nv.objective(model, prior, data, basis=None)
+    drawn = objective.posterior(*objective.init()).sample(KEY)
     jax.tree.map(np.testing.assert_array_equal, drawn["params"]["backbone"], prior.mean["params"]["backbone"])
 
 

@@ -10,19 +10,21 @@ from nonvacuous.inputs.examples import NO_CLASS, Examples
 from nonvacuous.proof.split import prior_rows
 from tests.support import SMALL, blobs, compilations, forge, true_bound
 
-KEY, SHARE = jax.random.key(0), 0.3
+KEY = jax.random.key(0)
+SHARE = 0.3
 DATA = blobs(400)
 THEIRS = prior_rows(KEY, 400, SHARE)
 OURS = np.setdiff1d(np.arange(400), THEIRS)
 
 
-def learn(data):
-    return nv.Prior.learn(SMALL, data, key=KEY, share=SHARE, steps=200)
+def learn(data, **options):
+    return nv.Prior.learn(SMALL, data, key=KEY, share=SHARE, steps=200, batch_size=50, **options)
 
 
 def certified(data):
     prior = learn(data)
-    posterior, _ = nv.fit(SMALL, prior, data, key=KEY, steps=100)
+    objective = nv.objective(SMALL, prior, data)
+    posterior = objective.posterior(*objective.init())
     return nv.Run(nv.certify(SMALL, prior, posterior, data, key=KEY, trials=5000), posterior)
 
 
@@ -42,19 +44,23 @@ def test_the_prior_depends_on_its_own_rows_and_on_no_others(learnt):
         x[rows], y[rows] = -x[rows] + 3, 1 - y[rows]
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(learn((x, y)).mean)])
 
-    np.testing.assert_array_equal(mean_after_spoiling(OURS), mean_after_spoiling([]))
-    assert (mean_after_spoiling(THEIRS[1]) != mean_after_spoiling([])).any()
+    unspoilt = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(learnt.prior.mean)])
+    np.testing.assert_array_equal(mean_after_spoiling(OURS), unspoilt)
+    assert (mean_after_spoiling(THEIRS[1]) != unspoilt).any()
 
 
 def test_a_second_prior_compiles_nothing_unless_its_training_differs(learnt):
     with compilations() as events:
         assert learn(blobs(400, seed=1)).fingerprint() != learnt.prior.fingerprint()
     assert events == []
-    scaled = (
-        nv.Prior.learn(SMALL, DATA, key=KEY, steps=5, decay=1, augment=lambda _, x, by=by: by * x)
-        for by in (2, 3)
-    )
-    assert len({each.fingerprint() for each in scaled}) == 2
+    augmented = learn(DATA, decay=1, augment=lambda key, x: 2 * x)
+    assert augmented.fingerprint() != learn(DATA, decay=1).fingerprint()
+
+
+def test_a_chosen_decay_gives_the_prior_of_that_decay_alone(learnt):
+    alone = [learn(DATA, decay=decay).fingerprint() for decay in (0.1, 1, 10)]
+    assert len(set(alone)) == 3
+    assert learnt.prior.fingerprint() in alone
 
 
 def test_the_bound_counts_the_other_rows_alone():
@@ -127,7 +133,8 @@ def test_verify_refuses_a_bound_that_counts_the_priors_rows(learnt, tmp_path):
         ({"share": 1}, "share"),
         ({"share": 0.001}, "at least 8"),
         ({"decay": -1}, "decay"),
-        ({"rate": 1}, "rate"),
+        ({"progress": True}, "progress"),
+        ({"augment": lambda key, x: x[:1]}, "augment turns"),
     ],
 )
 def test_bad_settings_are_named(options, cause):

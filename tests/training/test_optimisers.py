@@ -12,43 +12,48 @@ from optax import contrib
 import nonvacuous as nv
 from tests.support import Built
 
-KEY, LINEAR, ADAM = jax.random.key(0), nv.MLP(()), optax.adam(0.1)
+KEY = jax.random.key(0)
+LINEAR = nv.MLP(())
+ADAM = optax.adam(0.1)
 PRIOR = nv.Prior.at_init(LINEAR, KEY, input_shape=(6,))
 
 
 @pytest.mark.parametrize(
-    "make",
+    "optimizer",
     [
-        lambda: optax.MultiSteps(ADAM, 2),
-        pytest.param(lambda: optax.MultiSteps(optax.polyak_sgd(), 2), marks=pytest.mark.slow),
-        pytest.param(
-            lambda: optax.apply_if_finite(optax.inject_hyperparams(optax.adam)(0.1), 3),
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(lambda: contrib.schedule_free_adamw(0.1), marks=pytest.mark.slow),
+        optax.MultiSteps(optax.polyak_sgd(), 2),
+        optax.apply_if_finite(optax.inject_hyperparams(optax.adam)(0.1), 3),
+        optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5)),
     ],
+    ids=["a wrapper that needs the value", "nested wrappers", "a line search"],
 )
-def test_a_wrapper_trains(make, data):
-    history = nv.fit(LINEAR, PRIOR, data, key=KEY, optimizer=make(), steps=200)[1]
+def test_an_unusual_optimiser_trains(optimizer, data):
+    _, history = nv.train(LINEAR, PRIOR, data, key=KEY, optimizer=optimizer)
+    assert history[-1]["error"] < 0.05
+
+
+@pytest.mark.slow
+def test_a_wrapper_trains_a_posterior(data):
+    _, history = nv.fit(LINEAR, PRIOR, data, key=KEY, optimizer=optax.MultiSteps(ADAM, 2), steps=200)
     assert history[-1]["estimate"] < 0.2
 
 
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
-        (optax.lookahead(ADAM, 5, 0.5), "lookahead cannot be used here: it needs two sets"),
+        (optax.lookahead(ADAM, 5, 0.5), "optimiser cannot be used here"),
+        (optax.masked(ADAM, {"params": True}), "not in the model's own tree"),
+        (contrib.dpsgd(0.1, 1, 1, 0), "one gradient for each batch"),
         (
-            optax.chain(optax.clip(1), optax.masked(ADAM, {"params": True})),
-            "masked cannot be used here: its mask",
+            optax.GradientTransformation(lambda _: 0, lambda grads, *_: (grads, np.ones(2))),
+            "changes the shapes",
         ),
-        (optax.multi_transform({"a": ADAM}, {"params": "a"}), "partition cannot be used here: its labels"),
-        (contrib.dpsgd(0.1, 1, 1, 0), "cannot be used here"),
         (optax.adam, "must come from optax"),
     ],
 )
-def test_one_that_cannot_work_is_named(optimizer, message, data):
+def test_one_that_cannot_work_is_refused(optimizer, message, data):
     with pytest.raises(nv.InputError, match=message):
-        nv.fit(LINEAR, PRIOR, data, key=KEY, optimizer=optimizer, steps=5)
+        nv.train(LINEAR, PRIOR, data, key=KEY, optimizer=optimizer)
 
 
 def test_a_train_state_is_taken_with_its_other_collections(data):
@@ -77,12 +82,13 @@ def test_a_train_state_of_a_function_or_of_an_nnx_module(data):
     assert nv.error_rate(state, nv.Prior.declared(state).mean, data) == nv.error_rate(module, module, data)
 
 
-@pytest.mark.parametrize("call", [nv.fit, pytest.param(nv.train, marks=pytest.mark.slow)])
-def test_a_bad_example_is_blamed_on_its_row(call, data):
-    model = Built(lambda x: nn.Dense(2)(nn.Embed(5, 4)(x).sum(axis=1)))
+def test_a_bad_example_is_blamed_on_its_row(data):
+    def model(params, tokens):
+        return jax.numpy.take(params[0], tokens).sum(axis=1)
+
     tokens = np.column_stack([data[1], data[1]])
     tokens[321, 1] = 5
-    prior = nv.Prior.at_init(model, KEY, input_shape=(2,), input_dtype=np.int32)
+    prior = nv.Prior.declared([np.ones(5)])
     with pytest.raises(nv.InputError, match="Row 321 gives") as raised:
-        call(model, prior, (tokens, data[1]), key=KEY, epochs=2)
+        nv.train(model, prior, (tokens, data[1]), key=KEY, epochs=2)
     assert "learning rate" not in str(raised.value)

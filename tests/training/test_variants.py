@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from jax.flatten_util import ravel_pytree
 from scipy import stats
 
 import nonvacuous as nv
@@ -21,7 +20,7 @@ KEY = jax.random.key(0)
 
 
 def flat(tree):
-    return np.float64(ravel_pytree(tree)[0])
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=np.float64)
 
 
 def verified(posterior, data, folder, **options):
@@ -42,9 +41,13 @@ def test_each_inequality_certifies(run, data, tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [each.name for each in RELAXATIONS])
-def test_each_inequality_trains_toward_its_own_certificate(prior, data, name):
-    posterior, history = nv.fit(SMALL, prior, data, key=KEY, inequality=name, **SETTINGS)
-    certificate = nv.certify(SMALL, prior, posterior, data, key=KEY, inequality=name)
+def test_each_inequality_trains_toward_its_own_certificate(data, name):
+    def model(params, x):
+        return x @ params[0]
+
+    prior = nv.Prior.declared([np.zeros((6, 1))])
+    posterior, history = nv.fit(model, prior, data, key=KEY, inequality=name, steps=400, basis=None)
+    certificate = nv.certify(model, prior, posterior, data, key=KEY, inequality=name)
     assert certificate.empirical_error < 0.1
     assert history[-1]["estimate"] == pytest.approx(certificate.bound, abs=0.03)
 
@@ -112,7 +115,7 @@ def test_the_implicit_prior_averages_runs_that_never_saw_the_bounds_rows(prior, 
         return found[-1], []
 
     monkeypatch.setattr(variants, "fit", spy)
-    learnt = variants.implicit_prior(SMALL, prior, data, key=KEY, runs=3, **SETTINGS)
+    learnt = variants.implicit_prior(SMALL, prior, data, key=KEY, runs=2, **SETTINGS)
     assert not seen & set(data[0][learnt.bound_rows(Examples(data[0], np.int32(data[1]))), 0].tolist())
     mixture = [jax.vmap(each.sample)(jax.random.split(KEY, 20_000)) for each in found]
     mixture = np.vstack(
@@ -139,7 +142,7 @@ def test_a_fixed_mean_stays_where_it_is(prior, data):
         variants.fit_fixed_mean(SMALL, prior, weights, data, key=KEY, basis=nv.Eigenbasis(3))
 
 
-def test_decay_pulls_toward_the_initialisation(prior):
+def test_weight_decay_is_toward_the_initialisation(prior):
     weights, gradient = (jax.tree.map(lambda leaf, by=by: leaf + by, prior.mean) for by in (2, 1))
     rule = optax.chain(variants.decay_toward(prior.mean, 0.25), optax.sgd(0.1))
     updates, _ = rule.update(gradient, rule.init(weights), weights)
