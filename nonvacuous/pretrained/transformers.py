@@ -159,7 +159,7 @@ class Dinov2(nn.Module):
         side = self.size // patch
         mean, std = np.array([self.preparation.mean, self.preparation.std], np.float32)
         resized = jax.image.resize(images, (rows, self.size, self.size, 3), "cubic")
-        pixels = (resized - mean) / std
+        pixels: jax.Array = (resized - mean) / std
         return pixels.reshape(rows, side, patch, side, patch, 3).swapaxes(2, 3).reshape(rows, side**2, -1)
 
     @nn.nowrap

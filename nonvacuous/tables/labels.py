@@ -112,7 +112,7 @@ def refuse_unlabelled(labels: TableColumn, is_unlabelled: NDArray[np.bool_]) -> 
     """Name the rows that lack a label, if there are any."""
     if not is_unlabelled.any():
         return
-    first, *others = np.flatnonzero(is_unlabelled)
+    first, *others = np.flatnonzero(is_unlabelled).tolist()
     sentences = [f"{labels.cite(first)} is no label."]
     if others:
         lines = [str(line) for line in labels.lines[others]]
