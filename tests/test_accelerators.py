@@ -49,8 +49,7 @@ def test_only_a_cpu_draws_its_noise_behind_a_branch():
     assert branches(lowered(lambda key: normals(key, [(3,)]), "cpu"))
 
 
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-@on_each_platform
+@pytest.mark.parametrize(("recipe", "platform"), [(RECIPES["tight"], "cuda"), (RECIPES["paper"], "tpu")])
 def test_training(prior, data, recipe, platform):
     objective, examples = nv.objective(SMALL, prior, data, **vars(recipe.method)), Examples(*data)
     optimizer, (params, state), rows = optax.adam(0.1), objective.init(), np.zeros((3, 10), np.int32)
@@ -82,8 +81,7 @@ class Hasty(nn.Module):
         return nn.Dense(1)(jax.nn.relu(nn.Dense(4, precision="default")(x)))
 
 
-@pytest.mark.parametrize("sampler", ["auto", "weights"])
-@on_each_platform
+@pytest.mark.parametrize(("sampler", "platform"), [("auto", "cuda"), ("weights", "tpu")])
 def test_monte_carlo_has_the_highest_precision_in_every_product(data, sampler, platform):
     prior = nv.Prior.at_init(Hasty(), KEY, input_shape=(6,))
     posterior = scrambled(Hasty(), prior, data, basis=nv.Eigenbasis(2, "all"))

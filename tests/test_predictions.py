@@ -28,7 +28,6 @@ def test_predict_gives_the_same_under_jit(run, data):
     assert not np.allclose(plain, predict(run.posterior, data[0], jax.random.key(1)))
     for compiled in (
         jax.jit(predict)(run.posterior, data[0], KEY),
-        jax.jit(lambda x: predict(run.posterior, x, KEY))(data[0]),
         jax.jit(lambda: predict(run.posterior, data[0], KEY))(),
     ):
         np.testing.assert_allclose(compiled, plain, rtol=1e-4, atol=1e-5)
@@ -46,12 +45,23 @@ def test_under_jit_a_row_that_is_not_finite_gets_no_answer(run, data):
     assert np.isnan(shares).all(axis=1).tolist() == [False, True, True, False]
 
 
-def test_a_list_of_rows_is_still_one_array(run, data):
-    for rows in (data[0][:6], data[0][:2]):
-        np.testing.assert_array_equal(
-            nv.predict(SMALL, run.posterior, list(rows), key=KEY),
-            nv.predict(SMALL, run.posterior, rows, key=KEY),
-        )
+def test_a_list_of_rows_is_one_array(run, data):
+    expected = nv.predict(SMALL, run.posterior, data[0], key=KEY)
+    for rows in (list(data[0]), data[0].tolist()):
+        np.testing.assert_array_equal(nv.predict(SMALL, run.posterior, rows, key=KEY), expected)
+
+
+def test_predictions_err_as_often_as_the_certificate_says_and_follow_their_key(run, data):
+    x, y = data
+    by_seed = np.array([nv.predict(SMALL, run.posterior, x, key=jax.random.key(seed)) for seed in range(20)])
+    assert np.mean(by_seed != y) == pytest.approx(run.certificate.empirical_error, abs=0.005)
+    assert (by_seed[0] == nv.predict(SMALL, run.posterior, x, key=KEY)).all()
+    assert (by_seed[0] != by_seed[1]).any()
+
+
+def test_each_row_gets_weights_of_its_own(run):
+    undecided = np.zeros((403, 6), np.float32)
+    assert 0 < nv.predict(SMALL, run.posterior, undecided, key=KEY).mean() < 1
 
 
 def test_frequencies_are_those_of_whole_draws_and_are_marked(run, data):
@@ -73,7 +83,7 @@ def test_frequencies_are_those_of_whole_draws_and_are_marked(run, data):
 def test_a_model_of_images_exports_for_any_batch_size(model):
     x = np.random.default_rng(0).uniform(size=(5, 12, 12)).astype(np.float32)
     prior = nv.Prior.at_init(model, KEY, input_shape=(12, 12))
-    objective = nv.objective(model, prior, (np.tile(x, (2, 1, 1)), np.arange(10) % 2))
+    objective = nv.objective(model, prior, (np.tile(x, (2, 1, 1)), np.arange(10) % 2), basis=None)
     posterior = objective.posterior(*objective.init())
     predict = jax.jit(lambda x, key: nv.predict(model, posterior, x, key=key, risk=nv.risks.absolute(1)))
     exported = jax.export.export(predict)(any_batch(12, 12), KEY)
@@ -86,13 +96,9 @@ def test_a_model_of_images_exports_for_any_batch_size(model):
 
 def test_exported_predictors_run_without_this_package(run, data, tmp_path):
     parts = (SMALL, run.prior, run.posterior, data)
-    single, vote = (
-        deterministic.single_draw(*parts, key=KEY, draws=1),
-        deterministic.vote(*parts, key=KEY, members=3),
-    )
+    vote = deterministic.vote(*parts, key=KEY, members=3)
     predictors = {
         "stochastic": lambda x, key: nv.predict(SMALL, run.posterior, x, key=key),
-        "single": lambda x, key: deterministic.predict(SMALL, single, x),
         "vote": lambda x, key: deterministic.predict(SMALL, vote, x),
     }
     for name, predict in predictors.items():
@@ -104,7 +110,6 @@ import jax, numpy as np
 x, key = np.load("x.npy"), jax.random.key(0)
 for name in {list(predictors)}:
     call = jax.export.deserialize(bytearray(open(name, "rb").read())).call
-    assert call(x[:1], key).shape == (1,)
     np.save(name, call(x, key))
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -52,8 +52,8 @@ def equinox_call(
 ) -> tuple[Any, Params]:
     """Run a copy that holds `params` on each example. Returns the logits, and `params` with the new state."""
     module, state = module_and_state(_with_arrays(model, params))
-    module = _equinox().nn.inference_mode(module, not training)
-    arguments = inspect.signature(module.__call__).parameters
+    module = _in_mode(module, training=training)
+    arguments = inspect.signature(type(module).__call__).parameters
     if state is None and "state" in arguments and _needs_state(module, arguments["state"]):
         raise InputError(
             "The Equinox module needs a state, as BatchNorm does. Pass the pair (module, state) from "
@@ -96,6 +96,15 @@ def _with_arrays(model: Any, params: Params) -> Any:
     if [leaf.shape for leaf in own] != [leaf.shape for leaf in leaves]:
         raise InputError("The Equinox module and its parameters do not hold arrays of the same shapes.")
     return _equinox().combine(jax.tree.unflatten(structure, leaves), model)
+
+
+def _in_mode(module: Any, *, training: bool) -> Any:
+    try:
+        return _equinox().nn.inference_mode(module, not training)
+    except TypeError as error:
+        raise InputError(
+            "eqx.nn.inference_mode cannot switch the Equinox module. A field `inference` cannot be static."
+        ) from error
 
 
 def _call_with_state(

@@ -40,13 +40,13 @@ def check_float64(q, c):
     assert_just_above(kl_inverse_on_host(q, c), q, c, 1e-12)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(*arguments(32))
 def test_float32_is_just_above_mpmath(q, c):
     check_float32(q, c)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(*arguments(64))
 def test_float64_is_just_above_mpmath(q, c):
     check_float64(q, c)

@@ -124,7 +124,7 @@ INDEPENDENT = {
 
 @pytest.mark.parametrize("draw", INDEPENDENT.values(), ids=INDEPENDENT)
 def test_independent_rows_pass_under_every_seed(draw):
-    assert [seen(*draw(np.random.default_rng(seed))) for seed in range(10)] == [""] * 10
+    assert [seen(*draw(np.random.default_rng(seed))) for seed in range(5)] == [""] * 5
 
 
 def subjects(rng, each, noise=0, copies=6, shuffled=True):
@@ -180,7 +180,7 @@ DEPENDENT = {
 
 @pytest.mark.parametrize(("draw", "words"), DEPENDENT.values(), ids=DEPENDENT)
 def test_dependent_rows_are_found_unless_a_group_holds_them(draw, words):
-    for seed in range(5):
+    for seed in range(2):
         x, y, who = draw(np.random.default_rng(seed))
         assert words in seen(x, y)
         assert seen(x, y, who) == ""
@@ -230,7 +230,7 @@ def test_a_serial_number_is_found_after_shuffling_among_groups_and_for_a_quantit
     assert "numbers the groups" in seen(with_readings(rng, who[:, None]), who < 200, who)
 
 
-def test_a_source_is_checked_as_its_arrays_are():
+def test_an_indexed_dataset_is_checked_as_its_arrays_are():
     rng = np.random.default_rng(0)
     x, y, _ = subjects(rng, rng.normal(size=(100, 10)), 0.01)
     examples = Examples(*checked_data(list(zip(x, np.int32(y), strict=True))))

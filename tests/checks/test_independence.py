@@ -14,8 +14,8 @@ from nonvacuous.wording.assumptions import DECLARED_INDEPENDENT
 from tests.support import SMALL, blobs, forge
 
 KEY = jax.random.key(0)
-SOURCES = np.random.default_rng(0).permutation(403) // 4
-COPIES = tuple(each[SOURCES] for each in blobs(403))
+ORIGINALS = np.random.default_rng(0).permutation(403) // 4
+COPIES = tuple(each[ORIGINALS] for each in blobs(403))
 BARE = nv.MLP((8,), bias=False)
 WORD = DECLARED_INDEPENDENT.format("example")
 REFUSAL = r"groups=.*independent=True"
@@ -142,7 +142,7 @@ def test_only_true_is_the_users_word(run, word):
 
 
 def test_copies_within_their_groups_need_no_word(run):
-    made = stochastic(run, COPIES, groups=SOURCES).certificate
+    made = stochastic(run, COPIES, groups=ORIGINALS).certificate
     assert (made.n, made.independent, made.warnings) == (101, False, ())
 
 
@@ -163,20 +163,21 @@ def test_the_word_cannot_be_used_and_left_unsaid(run, tmp_path):
     assert nv.verify(tmp_path, data=COPIES).status == "failed"
 
 
-@pytest.mark.parametrize("certifier", [stochastic, single_draw, vote])
-@pytest.mark.parametrize("source", ["fit", "objective", "folder"])
-def test_a_posterior_remembers_that_its_rows_came_in_groups(run, data, certifier, source, tmp_path):
+@pytest.mark.parametrize(
+    ("made_by", "certifier"), [("fit", stochastic), ("objective", single_draw), ("folder", vote)]
+)
+def test_a_posterior_remembers_that_its_rows_came_in_groups(run, data, certifier, made_by, tmp_path):
     # These rows show no sign of their groups.
-    if source == "fit":
-        posterior, _ = nv.fit(SMALL, run.prior, data, key=KEY, groups=SOURCES, steps=0)
-    elif source == "objective":
-        objective = nv.objective(SMALL, run.prior, data, groups=SOURCES)
+    if made_by == "fit":
+        posterior, _ = nv.fit(SMALL, run.prior, data, key=KEY, groups=ORIGINALS, steps=0)
+    elif made_by == "objective":
+        objective = nv.objective(SMALL, run.prior, data, groups=ORIGINALS)
         posterior = objective.posterior(*objective.init())
     else:
-        stochastic(run, data, groups=SOURCES).save(tmp_path)
+        stochastic(run, data, groups=ORIGINALS).save(tmp_path)
         posterior = nv.load(tmp_path).posterior
     grouped = dataclasses.replace(run, subject=posterior)
     with pytest.raises(nv.InputError, match="trained with groups="):
         certifier(grouped, data)
-    assert certifier(grouped, data, groups=SOURCES).certificate.n == 101
+    assert certifier(grouped, data, groups=ORIGINALS).certificate.n == 101
     assert WORD in certifier(grouped, data, independent=True).certificate.assumptions

@@ -42,10 +42,9 @@ def input_covariance(height, width, channels, knee, slope):
     return np.kron(total, np.eye(channels))
 
 
-@pytest.mark.parametrize("basis", [None, nv.Eigenbasis(5, "all")])
-def test_kl_matches_dense_covariances(basis):
+def test_kl_matches_dense_covariances():
     prior = nv.Prior.at_init(TINY_CNN, KEY, input_shape=(3, 4, 2), structure=TAPERS)
-    posterior = scrambled(TINY_CNN, prior, images(40), 0.5, basis=basis)
+    posterior = scrambled(TINY_CNN, prior, images(40), 0.5, basis=nv.Eigenbasis(5, "all"))
     posterior = dataclasses.replace(posterior, prior_log_variance=prior.grid.log_variance([95, 110, 101]))
     filters, units = (
         np.diag([factor(j, knee, 2) ** 2 for j in range(size)]) for knee, size in ((1, 2), (2, 3))

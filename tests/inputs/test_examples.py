@@ -1,23 +1,29 @@
+"""Labels in any spelling give the same classes, and bad labels or features are named."""
+
+import jax
 import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.inputs.examples import checked_features, checked_labels, class_indices
+from tests.support import SMALL
 
-TWO, FOUR = np.array([0, 1, 1, 0, 1]), np.array([3, 0, 2, 2, 1])
-SPELLINGS = [
-    *((labels, 1, TWO) for labels in (TWO, TWO[:, None], TWO > 0, 1.0 * TWO, 2 * TWO - 1, np.eye(2)[TWO])),
-    *(
-        (labels, 4, FOUR)
-        for labels in (FOUR.tolist(), FOUR[:, None], 1.0 * FOUR, np.eye(4, dtype=bool)[FOUR])
-    ),
-]
+TWO = np.array([0, 1, 1, 0, 1])
+FOUR = np.array([3, 0, 2, 2, 1])
 
 
-@pytest.mark.parametrize(("labels", "outputs", "clean"), SPELLINGS)
-def test_every_spelling_of_labels_gives_the_same_classes(labels, outputs, clean):
-    np.testing.assert_array_equal(checked_labels((None, labels), 5, outputs), clean)
-    np.testing.assert_array_equal(class_indices(labels, 5, outputs), clean)
+def error_rate(logits, labels):
+    """The error of a model whose logits are its features."""
+    return nv.error_rate(lambda params, x: x * params, np.ones(1), (logits, labels))
+
+
+@pytest.mark.parametrize("labels", [TWO[:, None], TWO > 0, 1.0 * TWO, 2 * TWO - 1, np.eye(2)[TWO]])
+def test_every_spelling_of_two_classes_is_read(labels):
+    assert error_rate(2.0 * TWO[:, None] - 1, labels) == 0
+
+
+@pytest.mark.parametrize("labels", [FOUR.tolist(), FOUR[:, None], 1.0 * FOUR, np.eye(4, dtype=bool)[FOUR]])
+def test_every_spelling_of_several_classes_is_read(labels):
+    assert error_rate(np.eye(4)[FOUR], labels) == 0
 
 
 @pytest.mark.parametrize(
@@ -37,7 +43,7 @@ def test_every_spelling_of_labels_gives_the_same_classes(labels, outputs, clean)
 )
 def test_bad_labels_are_named(labels, outputs, message):
     with pytest.raises(nv.InputError, match=message):
-        checked_labels((None, labels), 3, outputs)
+        error_rate(np.ones((3, outputs)), labels)
 
 
 @pytest.mark.parametrize(
@@ -55,16 +61,29 @@ def test_bad_labels_are_named(labels, outputs, message):
 )
 def test_bad_features_are_named(x, message):
     with pytest.raises(nv.InputError, match=message):
-        checked_features((x, None))
+        error_rate(x, np.zeros(len(x)))
 
 
 def test_a_bad_row_is_counted_from_the_start_of_a_long_array():
     x = np.zeros((5000, 1000), np.float32)
     x[4999, 3] = np.inf
     with pytest.raises(nv.InputError, match="Row 4999 "):
-        checked_features((x, None))
+        error_rate(x, np.zeros(5000))
 
 
-def test_a_batch_with_too_few_labels_is_not_broadcast():
+@pytest.mark.parametrize(
+    ("clean", "outputs", "spellings"),
+    [
+        (TWO, 1, [TWO[:, None], TWO > 0, 2 * TWO - 1, np.eye(2)[TWO]]),
+        (FOUR, 4, [1.0 * FOUR, np.eye(4)[FOUR]]),
+    ],
+)
+def test_a_batchs_labels_are_read_alike_in_compiled_code(clean, outputs, spellings):
+    for labels in spellings:
+        np.testing.assert_array_equal(nv.risks.error().batch_targets(labels, 5, outputs), clean)
+
+
+def test_a_batch_with_too_few_labels_is_not_broadcast(prior, data):
+    objective = nv.objective(SMALL, prior, data)
     with pytest.raises(nv.InputError, match="5 rows"):
-        class_indices(np.array([1]), 5, 1)
+        jax.eval_shape(objective, *objective.init(), (data[0][:5], np.array([1])), jax.random.key(0))

@@ -12,15 +12,14 @@ import pytest
 from scipy import sparse
 
 import nonvacuous as nv
-from nonvacuous.inputs.examples import Examples, checked_data
 from tests.support import SETTINGS, SMALL, blobs
 
-KEY, RNG = jax.random.key(0), np.random.default_rng(0)
+KEY = jax.random.key(0)
 X, Y = blobs(403)
 
 
 class Indexed:
-    """A source that has nothing but a length and an index."""
+    """A dataset that has nothing but a length and an index."""
 
     def __init__(self, item, length=403):
         self.item, self.length = item, length
@@ -40,16 +39,17 @@ def in_one_buffer(row, buffer=np.zeros(6, np.float32)):  # noqa: B008
 
 FORMS = {
     "rows": (list(X), list(Y)),
+    "tuple of rows": (tuple(X), Y),
     "nested lists": (X.tolist(), Y.tolist()),
     "frame": (pd.DataFrame(X).astype({0: "float64", 1: "Float32"}), pd.Series(Y, dtype="Int64")),
     "sparse matrix": (sparse.coo_matrix(X), Y),
     "sparse array": (sparse.csc_array(np.float64(X)), Y),
     "dictionary of keys": (sparse.dok_array(X), Y),
-    "source": Indexed(lambda row: (X[row].tolist(), int(Y[row]))),
-    "source of dicts": Indexed(lambda row: {"image": X[row], "label": Y[row]}),
-    "source with one buffer": Indexed(in_one_buffer),
-    "source of features": (Indexed(X.__getitem__), Y),
-    "source with a shape": type("Shaped", (Indexed,), {"shape": (403, 2)})(lambda row: (X[row], Y[row])),
+    "dataset": Indexed(lambda row: (X[row].tolist(), int(Y[row]))),
+    "dataset of dicts": Indexed(lambda row: {"image": X[row], "label": Y[row]}),
+    "dataset with one buffer": Indexed(in_one_buffer),
+    "dataset of features": (Indexed(X.__getitem__), Y),
+    "dataset with a shape": type("Shaped", (Indexed,), {"shape": (403, 2)})(lambda row: (X[row], Y[row])),
     "list of pairs": list(zip(X, Y, strict=True)),
 }
 
@@ -61,16 +61,26 @@ def test_every_form_gives_the_arrays_certificate(run, form):
     assert bool(made.columns) == (form == "frame")
 
 
-@pytest.mark.parametrize("form", ["frame", "sparse matrix", "source"])
+@pytest.mark.parametrize("form", ["sparse matrix", "dataset"])
 def test_every_form_gives_the_arrays_posterior_and_is_verified(run, folder, form):
     assert nv.fit(SMALL, run.prior, FORMS[form], key=KEY, **SETTINGS)[1] == run.history
     assert nv.verify(folder, data=FORMS[form], key=KEY)
 
 
+def data_hash(x):
+    def model(params, x):
+        return jax.tree.leaves(x)[0][:, 0] * params
+
+    return nv.deterministic.holdout(model, nv.Prior.declared(np.ones(1)), (x, Y)).certificate.hashes["data"]
+
+
 def test_a_frame_of_mixed_types_is_a_table_of_numbers():
     frame = pd.DataFrame({"a": X[:, 0], "b": Y * 3, "c": Y > 0})
-    taken = Examples(*checked_data((frame, Y))).take(slice(None)).x
-    np.testing.assert_array_equal(taken, frame.to_numpy("float32"), strict=True)
+    assert data_hash(frame) == data_hash(frame.to_numpy("float32"))
+
+
+def test_a_pytrees_hash_covers_its_names():
+    assert len({data_hash(x) for x in (X, {"a": X}, {"b": X}, {"a": X, "b": X})}) == 4
 
 
 @pytest.mark.parametrize(
@@ -94,17 +104,17 @@ def test_a_frame_of_mixed_types_is_a_table_of_numbers():
         ((pd.DataFrame({"a": pd.array([1, None], "Int64")}), [0, 1]), "Row 1 of the features holds nan"),
         ((sparse.csr_array(np.where(np.arange(403)[:, None] == 77, np.inf, X)), Y), "Row 77 "),
         (({"a": X, "b": X[1:]}, Y), r"a \(403, 6\), b \(402, 6\)"),
+        ((list(X), Y[1:]), "402 labels, but the features are a list of 403 arrays"),
         (({"a": X, "ids": Y * 2**40}, Y), "of the features ids holds 1099511627776"),
     ],
 )
-def test_bad_data_is_named(data, message):
+def test_bad_data_is_named(prior, data, message):
     with pytest.raises(nv.InputError, match=message):
-        checked_data(data)
+        nv.error_rate(SMALL, prior.mean, data)
 
 
-@pytest.mark.parametrize("part", ["features", "label"])
-@pytest.mark.parametrize("honest_reads", [1, 2, 3])
-def test_a_source_that_changes_at_any_read_is_refused(run, part, honest_reads):
+@pytest.mark.parametrize(("part", "honest_reads"), [("features", 1), ("label", 2), ("features", 3)])
+def test_a_dataset_that_changes_at_any_read_is_refused(run, part, honest_reads):
     def changing():
         reads = collections.Counter()
 
@@ -121,20 +131,20 @@ def test_a_source_that_changes_at_any_read_is_refused(run, part, honest_reads):
         nv.fit(SMALL, run.prior, changing(), key=KEY, **SETTINGS)
 
 
-def test_a_source_that_is_reshuffled_after_the_split_is_refused(prior):
+def test_a_dataset_that_is_reshuffled_after_the_split_is_refused(prior):
     order = np.arange(403)
-    source = Indexed(lambda row: (X[order[row]], Y[order[row]]))
-    learnt = nv.Prior.learn(SMALL, source, key=KEY, start=prior, steps=0)
+    dataset = Indexed(lambda row: (X[order[row]], Y[order[row]]))
+    learnt = nv.Prior.learn(SMALL, dataset, key=KEY, start=prior, steps=0)
     assert nv.deterministic.holdout(SMALL, learnt, (X, Y)).certificate.n == 202
-    RNG.shuffle(order)
+    np.random.default_rng(0).shuffle(order)
     with pytest.raises(nv.InputError, match="other data"):
-        nv.deterministic.holdout(SMALL, learnt, source)
+        nv.deterministic.holdout(SMALL, learnt, dataset)
 
 
 @pytest.mark.slow
 def test_a_sparse_matrix_is_never_dense_all_at_once():
-    y = np.arange(8000) % 2
-    x = sparse.csr_array((np.ones(8000, np.float32), (np.arange(8000), y)), (8000, 20_000))
+    y = np.arange(5000) % 2
+    x = sparse.csr_array((np.ones(5000, np.float32), (np.arange(5000), y)), (5000, 20_000))
     model = nn.Dense(1)
     prior = nv.Prior.at_init(model, KEY, input_shape=(20_000,))
     tracemalloc.start()
@@ -143,7 +153,7 @@ def test_a_sparse_matrix_is_never_dense_all_at_once():
         error, peak = nv.error_rate(model, weights, (x, y)), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    # Dense, it would take 640 MB.
+    # Dense, it would take 400 MB.
     assert (error, peak < 150e6) == (0, True)
 
 
@@ -152,8 +162,8 @@ class Text(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        tokens, mask = (x["tokens"], x["mask"]) if isinstance(x, dict) else x
-        return nn.Dense(2)((nn.Embed(3, 4)(tokens - 2**30) * mask[..., None]).sum(axis=1))
+        words = nn.Embed(3, 4)(x["tokens"] - 2**30) * x["mask"][..., None]
+        return nn.Dense(2)(words.sum(axis=1))
 
 
 TEXTS = {
@@ -162,26 +172,38 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("form", [dict, pytest.param(lambda x: tuple(x.values()), marks=pytest.mark.slow)])
-def test_a_pytree_goes_through_the_whole_library(form, tmp_path):
-    x, shapes = form(TEXTS), form({"tokens": (3,), "mask": (3,)})
-    prior = nv.Prior.at_init(
-        Text(), KEY, input_shape=shapes, input_dtype=form({"tokens": np.int32, "mask": bool})
-    )
-    posterior, _ = nv.fit(Text(), prior, (x, Y), key=KEY, steps=200)
-    made = nv.certify(Text(), prior, posterior, (x, Y), key=KEY, trials=20_000)
-    assert (made.bound < 0.2, made.warnings) == (True, ())
-    assert np.mean(nv.predict(Text(), posterior, x, key=KEY) != Y) < 0.03
-    nv.Run(made, posterior).save(tmp_path)
-    source = Indexed(lambda row: (jax.tree.map(lambda leaf: leaf[row], x), Y[row]))
-    assert nv.verify(tmp_path, model=Text(), data=source, key=KEY)
+def test_a_pytree_goes_through_the_whole_library(tmp_path):
+    shapes = {"tokens": (3,), "mask": (3,)}
+    prior = nv.Prior.at_init(Text(), KEY, input_shape=shapes, input_dtype={"tokens": np.int32, "mask": bool})
+    posterior, _ = nv.fit(Text(), prior, (TEXTS, Y), key=KEY, steps=200, basis=None)
+    certificate = nv.certify(Text(), prior, posterior, (TEXTS, Y), key=KEY, trials=20_000)
+    assert certificate.bound < 0.2
+    assert np.mean(nv.predict(Text(), posterior, TEXTS, key=KEY) != Y) < 0.03
+
+    nv.Run(certificate, posterior).save(tmp_path)
+    dataset = Indexed(lambda row: (jax.tree.map(lambda leaf: leaf[row], TEXTS), Y[row]))
+    assert nv.verify(tmp_path, model=Text(), data=dataset, key=KEY)
     assert nv.verify(tmp_path, model=Text()).status == nv.verify(tmp_path).status == "partial"
-    other = form(TEXTS | {"mask": np.ones((403, 3), bool)})
-    assert nv.verify(tmp_path, model=Text(), data=(other, Y), key=KEY).status == "failed"
-    learnt = nv.Prior.learn(Text(), (x, Y), key=KEY, steps=0)
+    unmasked = TEXTS | {"mask": np.ones((403, 3), bool)}
+    assert nv.verify(tmp_path, model=Text(), data=(unmasked, Y), key=KEY).status == "failed"
+
+    learnt = nv.Prior.learn(Text(), (TEXTS, Y), key=KEY, steps=0, decay=1)
     jax.tree.map(np.testing.assert_array_equal, learnt.mean, prior.mean)
 
 
-def test_a_pytrees_hash_covers_its_names():
-    hashes = {Examples(x, Y).fingerprint() for x in (X, {"a": X}, {"b": X}, {"a": X, "b": X})}
-    assert len(hashes) == 4
+def test_a_list_or_tuple_of_arrays_is_read_by_one_rule():
+    def model(params, x):
+        first, second = x.values() if isinstance(x, dict) else x
+        return (first[:, 0] - second[:, 0]) * params
+
+    prior = nv.Prior.declared(np.ones(1))
+    first, second = X[:, :3], X[:, 3:]
+    expected = first[:, 0] > second[:, 0]
+    for labelled in ((first, second), [first, second]):
+        run = nv.deterministic.holdout(model, prior, (labelled, expected))
+        assert run.certificate.errors == 0
+    rows = [{"a": a, "b": b} for a, b in zip(first, second, strict=True)]
+    for unlabelled in ((first, second), [first, second[:, :2]], rows):
+        np.testing.assert_array_equal(nv.deterministic.predict(model, run, unlabelled), expected)
+    with pytest.raises(nv.InputError, match=r"a batch of shape \(1, 403, 3\)"):
+        nv.deterministic.predict(model, run, [first, second])

@@ -24,18 +24,17 @@ def frame(x=X, names=NAMES, make=pd.DataFrame):
     return make({name: x[:, NAMES.index(name)] for name in names})
 
 
-@pytest.fixture(params=LIBRARIES)
-def make(request):
-    return LIBRARIES[request.param]
+each_library = pytest.mark.parametrize("make", LIBRARIES.values(), ids=LIBRARIES)
 
 
-@pytest.fixture(scope="module", params=LIBRARIES)
-def named(request, prior):
-    data = frame(make=LIBRARIES[request.param]), Y
+@pytest.fixture(scope="module")
+def named(prior):
+    data = frame(), Y
     posterior, _ = nv.fit(SMALL, prior, data, key=KEY, **SETTINGS)
     return nv.Run(nv.certify(SMALL, prior, posterior, data, key=KEY, delta=0.02), posterior)
 
 
+@each_library
 def test_predictions_do_not_depend_on_the_order(named, make, tmp_path):
     named.save(tmp_path)
     right = nv.predict(SMALL, named.posterior, X, key=KEY)
@@ -44,6 +43,7 @@ def test_predictions_do_not_depend_on_the_order(named, make, tmp_path):
         np.testing.assert_array_equal(nv.predict(SMALL, posterior, frame(X, SHUFFLED, make), key=KEY), right)
 
 
+@each_library
 def test_neither_does_a_certificate_or_its_verification(named, make, tmp_path):
     data = frame(X, SHUFFLED, make), Y
     assert nv.certify(SMALL, named.prior, named.posterior, data, key=KEY, delta=0.02) == named.certificate
@@ -51,7 +51,8 @@ def test_neither_does_a_certificate_or_its_verification(named, make, tmp_path):
     assert nv.verify(tmp_path, data=data, key=KEY)
 
 
-def test_nor_a_disagreement(named, make, tmp_path):
+def test_nor_a_disagreement(named, tmp_path):
+    make = pl.DataFrame
     weights = named.posterior.mean
     shuffled = frame(FRESH, SHUFFLED, make)
     run = deterministic.disagreement(SMALL, weights, named, shuffled, key=KEY, data=(frame(X, SHUFFLED), Y))
@@ -62,7 +63,9 @@ def test_nor_a_disagreement(named, make, tmp_path):
         deterministic.disagreement(SMALL, weights, named, frame(X, SHUFFLED, make), key=KEY)
 
 
-@pytest.mark.parametrize("kind", ["holdout", "occam", "draw"])
+@pytest.mark.parametrize(
+    ("kind", "make"), list(zip(["holdout", "occam", "draw"], LIBRARIES.values(), strict=True))
+)
 def test_an_ordinary_network_matches_them_too(run, kind, make, tmp_path):
     data = frame(make=make), Y
     if kind == "holdout":
@@ -91,15 +94,15 @@ def test_every_way_to_a_posterior_keeps_the_names(run, prior):
         np.testing.assert_array_equal(predicted, nv.predict(SMALL, posterior, X, key=KEY))
 
 
-def test_a_frame_inside_a_pytree_is_matched_too(run, make):
+def test_a_frame_inside_a_pytree_is_matched_too(run):
     def model(params, x):
         return SMALL.apply(params, x["table"]) * x["weight"]
 
     weight = np.ones((403, 1))
     made = deterministic.holdout(
-        model, nv.Prior.declared(run.posterior.mean), ({"table": frame(make=make), "weight": weight}, Y)
+        model, nv.Prior.declared(run.posterior.mean), ({"table": frame(), "weight": weight}, Y)
     )
-    predicted = deterministic.predict(model, made, {"table": frame(X, SHUFFLED, make), "weight": weight})
+    predicted = deterministic.predict(model, made, {"table": frame(X, SHUFFLED), "weight": weight})
     assert np.sum(predicted != Y) == made.certificate.errors
 
 

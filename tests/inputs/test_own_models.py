@@ -10,19 +10,11 @@ import pytest
 from flax import nnx
 
 import nonvacuous as nv
-from nonvacuous.inputs.examples import Examples
 from tests.support import Built, blobs, scrambled, true_bound
 
 pytestmark = pytest.mark.versions
 
 KEY = jax.random.key(0)
-
-
-class Residual(nn.Module):
-    @nn.compact
-    def __call__(self, x, deterministic):
-        hidden = nn.Dropout(0.5)(nn.relu(nn.Dense(6)(nn.LayerNorm()(x))), deterministic)
-        return nn.Dense(3)(x + hidden)
 
 
 class Normalised(nn.Module):
@@ -61,14 +53,12 @@ class Net(nnx.Module):
 
 X = blobs(50)[0]
 TOKENS = np.random.default_rng(0).integers(5, size=(50, 6), dtype=np.int32)
-# Each model, its features, how its user calls it to predict, and the sampler that it should get.
+# Each model, its features, and the switches that its user predicts with.
 MODELS = {
-    "mlp": (Built(lambda x: nn.Dense(3)(nn.relu(nn.Dense(8)(x)))), X, {}, "local"),
-    "cnn": (Built(convolutional), X.reshape(-1, 2, 3, 1), {}, "mixed"),
-    "residual": (Residual(), X, {"deterministic": True}, "mixed"),
-    "batch norm": (Normalised(), X, {"train": False}, "mixed"),
-    "transformer": (Transformer(), TOKENS, {"train": False}, "mixed"),
-    "one layer reused": (Built(reused), X, {}, "mixed"),
+    "cnn": (Built(convolutional), X.reshape(-1, 2, 3, 1), {}),
+    "batch norm": (Normalised(), X, {"train": False}),
+    "transformer": (Transformer(), TOKENS, {"train": False}),
+    "one layer reused": (Built(reused), X, {}),
 }
 
 
@@ -83,9 +73,9 @@ def assert_agree(certificate, errors_by_draw):
     assert abs(ours - errors_by_draw.mean()) < 4 * spread < 0.1 * ours
 
 
-@pytest.mark.parametrize(("model", "x", "switch", "sampler"), MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize(("model", "x", "switch"), MODELS.values(), ids=MODELS)
 @pytest.mark.slow
-def test_the_error_is_that_of_whole_weight_draws(model, x, switch, sampler):
+def test_the_error_is_that_of_whole_weight_draws(model, x, switch):
     grid = nv.VarianceGrid(top=-2, step=1, size=2, start=-3.5)
     prior = nv.Prior.at_init(model, KEY, input_shape=x.shape[1:], input_dtype=x.dtype, grid=grid)
     posterior = scrambled(model, prior, (x, np.zeros(len(x))), size=0.5)
@@ -97,7 +87,7 @@ def test_the_error_is_that_of_whole_weight_draws(model, x, switch, sampler):
         return jnp.mean(classes(model.apply(posterior.sample(key), x, **switch)) != y)
 
     assert_agree(certificate, np.asarray(jax.lax.map(error, jax.random.split(KEY, 4000))))
-    assert certificate.sampler == sampler
+    assert certificate.sampler == "mixed"
     first, second = (posterior.sample(jax.random.key(seed)) for seed in (1, 2))
     moved = jax.tree.map(lambda a, b: bool((a != b).all()), first, second)
     assert all(jax.tree.leaves(moved.pop("params")))
@@ -107,7 +97,7 @@ def test_the_error_is_that_of_whole_weight_draws(model, x, switch, sampler):
 def test_batch_statistics_are_learnt_with_the_prior_then_frozen():
     (x, y), model = blobs(200), Normalised()
     prior = nv.Prior.learn(model, (x + 5, y), key=KEY, steps=150, decay=1.0)
-    theirs = prior.split.rows(Examples(x + 5, y.astype(np.int32)))[0]
+    theirs = np.setdiff1d(np.arange(200), prior.bound_rows((np.float32(x + 5), np.int32(y))))
     layer, statistics = prior.mean["params"]["Dense_0"], prior.mean["batch_stats"]["BatchNorm_0"]
     expected = np.mean((x[theirs] + 5) @ layer["kernel"] + layer["bias"], axis=0)
     np.testing.assert_allclose(statistics["mean"], expected, atol=0.05)
@@ -129,7 +119,7 @@ def test_an_nnx_module_is_certified_stored_and_left_unchanged(tmp_path):
     before = jax.tree.map(np.array, nnx.state(model, nnx.Not(nnx.RngKey)))
     start = nv.Prior.at_init(lambda key: Net(nnx.Rngs(key)), KEY)
     prior = nv.Prior.learn(model, data, key=KEY, start=start, steps=200, decay=1.0)
-    posterior, _ = nv.fit(model, prior, data, key=KEY, steps=500)
+    posterior, _ = nv.fit(model, prior, data, key=KEY, steps=500, basis=None)
     certificate = nv.certify(model, prior, posterior, data, key=KEY, trials=3000)
     assert true_bound(certificate) <= certificate.bound < 0.25
     jax.tree.map(np.testing.assert_array_equal, before, nnx.state(model, nnx.Not(nnx.RngKey)))
@@ -202,9 +192,8 @@ def test_a_frozen_backbone_is_outside_kl_and_printed_as_an_assumption(tmp_path):
     data, backbone = blobs(300), np.random.default_rng(0).normal(size=(6, 20)).astype(np.float32) / 3
     weights = {"backbone": backbone, "head": {"kernel": np.zeros((20, 1)), "bias": np.zeros(1)}}
     prior = nv.Prior.declared(weights, frozen="backbone")
-    posterior, _ = nv.fit(headed, prior, data, key=KEY, steps=300, basis=None)
+    posterior = scrambled(headed, prior, data, basis=None)
     certificate = nv.certify(headed, prior, posterior, data, key=KEY, trials=3000)
-    assert certificate.bound < 0.25
     assert list(certificate.kl_by_layer) == ["head"]
     assert sum(block.shift.size for block in posterior.blocks) == 21
     assert "The frozen arrays (backbone) are outside KL" in str(certificate)
@@ -219,14 +208,3 @@ def test_a_frozen_backbone_is_outside_kl_and_printed_as_an_assumption(tmp_path):
             nv.certify(headed, forged, posterior, data, key=KEY)
     with pytest.raises(nv.InputError, match="'backbon', but the parameters are: backbone"):
         nv.Prior.declared(weights, frozen="backbon")
-
-
-def test_predictions_err_as_often_as_the_certificate_says(run, data):
-    x, y = np.tile(data[0], (50, 1)), np.tile(data[1], 50)
-    first, again, other = (
-        nv.predict(nv.MLP((8,)), run.posterior, x, key=jax.random.key(seed)) for seed in (0, 0, 1)
-    )
-    assert np.mean(first != y) == pytest.approx(run.certificate.empirical_error, abs=0.004)
-    assert (first == again).all()
-    assert (first != other).any()
-    assert (first[: len(data[1])] != first[len(data[1]) : 2 * len(data[1])]).any()

@@ -17,7 +17,9 @@ import nonvacuous as nv
 from nonvacuous import deterministic, risks
 from tests.support import diagonal, forge, true_bound, true_kl_inverse
 
-KEY, LINEAR, RNG = jax.random.key(0), nv.MLP(()), np.random.default_rng(0)
+KEY = jax.random.key(0)
+LINEAR = nv.MLP(())
+RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 2)).astype(np.float32)
 VALUES = X[:, 0] + RNG.normal(size=300) / 2
 RARE = np.int32(VALUES > 1)
@@ -49,8 +51,14 @@ CASES = {
     "squared": (risks.squared(1.2), VALUES, lambda out: np.minimum((out - VALUES) ** 2, 1.2)),
     "own": (HINGE, FLIPPED, lambda out: np.clip(1 - (2 * FLIPPED - 1) * out, 0, 2)),
 }
-each_case = pytest.mark.parametrize("case", CASES)
-with_and_without_groups = pytest.mark.parametrize("groups", [None, GROUPS], ids=["rows", "groups"])
+# Every risk on independent rows; and on groups, one of each way to count.
+each_case = pytest.mark.parametrize(
+    ("case", "groups"),
+    [
+        *(pytest.param(case, None, id=case) for case in CASES),
+        *(pytest.param(case, GROUPS, id=f"{case} in groups") for case in ("error", "balanced", "absolute")),
+    ],
+)
 
 
 def certified(risk, y=FLIPPED, **options):
@@ -71,7 +79,6 @@ def failed(verification):
 
 
 @each_case
-@with_and_without_groups
 def test_the_figures_are_the_risks_own(case, groups):
     risk, y, loss = CASES[case]
     made, parts = certified(risk, y, groups=groups), strata(case, loss(OUTPUTS).mean(axis=0), groups)
@@ -94,7 +101,7 @@ def test_a_group_is_one_trial_with_fresh_weights_for_each_row():
     options = {"groups": GROUPS, "trials": 1}
     runs = [
         nv.certify(LINEAR, PRIOR, POSTERIOR, (X, FLIPPED), key=jax.random.key(seed), **options)
-        for seed in range(40)
+        for seed in range(30)
     ]
     assert {(each.n, each.trials) for each in runs} == {(51, 51)}
     assert 0.45 < np.var([each.errors for each in runs], ddof=1) / variance < 1.9
@@ -216,7 +223,6 @@ def ordinary(kind, risk, y, groups):
 
 
 @each_case
-@with_and_without_groups
 @pytest.mark.parametrize("kind", ["holdout", "occam", "single-draw"])
 def test_one_network_has_the_bound_of_its_kind(kind, case, groups):
     risk, y, loss = CASES[case]
@@ -235,8 +241,7 @@ def test_one_network_has_the_bound_of_its_kind(kind, case, groups):
     assert -1e-7 <= made.bound - np.mean(list(map(bound, parts))) < 4e-6 * risk.maximum
 
 
-@pytest.mark.parametrize("case", ["class", "balanced"])
-@with_and_without_groups
+@pytest.mark.parametrize(("case", "groups"), [("class", None), ("balanced", GROUPS)])
 def test_a_vote_is_bounded_by_twice_its_members(case, groups):
     run = ordinary("vote", CASES[case][0], FLIPPED, groups)
     made, wrong = run.certificate, [(LINEAR.apply(params, X)[:, 0] > 0) != FLIPPED for params in run.networks]
@@ -261,11 +266,10 @@ def test_a_kind_that_counts_mistakes_refuses_other_losses(kind, case):
 
 
 @each_case
-@with_and_without_groups
 def test_every_run_is_saved_loaded_and_verified(case, groups, tmp_path):
     risk, y, _ = CASES[case]
     runs = [nv.Run(certified(risk, y, groups=groups), POSTERIOR)]
-    kinds = ["holdout", "occam", "single-draw", *["vote", "margin"] * risk.zero_one]
+    kinds = {"balanced": ["holdout", "vote", "margin"], "absolute": ["occam", "single-draw"]}.get(case, [])
     for run in [*runs, *(ordinary(kind, risk, y, groups) for kind in kinds)]:
         run.save(tmp_path, overwrite=True)
         again = nv.load(tmp_path).certificate

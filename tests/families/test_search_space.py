@@ -46,11 +46,11 @@ def chosen(data):
     checkpoint = nv.pretrained.Pretraining("some/model", "ab" * 32)
     start = nv.Prior.at_init(SMALL, KEY, input_shape=(6,), candidates=member, pretrained=checkpoint)
     return nv.deterministic.holdout(
-        SMALL, nv.Prior.learn(SMALL, data, key=KEY, start=start, steps=50, decay=1), data
+        SMALL, nv.Prior.learn(SMALL, data, key=KEY, start=start, steps=0, decay=1), data
     )
 
 
-def test_the_certificate_stores_the_member_and_is_charged_for_its_family(chosen, data, tmp_path):
+def test_the_certificate_stores_the_member_and_is_charged_for_its_space(chosen, data, tmp_path):
     stated = chosen.certificate
     assert (stated.candidates, stated.selection_cost) == (18, pytest.approx(math.log(18)))
     assert stated.member == {
@@ -76,13 +76,13 @@ def test_the_certificate_stores_the_member_and_is_charged_for_its_family(chosen,
         lambda record: record["prior"]["member"].update(choices=7),
     ],
 )
-def test_a_charge_that_is_not_the_familys_fails(chosen, data, tmp_path, edit):
+def test_a_charge_that_is_not_the_spaces_fails(chosen, data, tmp_path, edit):
     chosen.save(tmp_path)
     forge(tmp_path, edit)
     assert nv.verify(tmp_path, data=data).status == "failed"
 
 
-def test_the_charge_for_mnist_covers_both_its_families():
+def test_the_charge_for_mnist_covers_both_its_spaces():
     spaces = runpy.run_path(ROOT / "experiments/records/spaces.py")
     banks, cnns = spaces["GREY_BANKS"], spaces["SMALL_CNNS"]
     assert 2**9 * (banks.size + cnns.size) <= banks.candidates == cnns.candidates == 2**64

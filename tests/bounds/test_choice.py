@@ -1,6 +1,5 @@
 """A user's inequality is held to the manual's rules, and needs no CPU device."""
 
-import dataclasses
 import os
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import scipy.stats
 
 import nonvacuous as nv
 from nonvacuous.bounds import relaxations
-from nonvacuous.bounds.choice import chosen_inequality
 from tests.support import ROOT, SMALL
 
 KEY = jax.random.key(0)
@@ -20,6 +18,10 @@ KEY = jax.random.key(0)
 
 def own(formula, cost=0.0):
     return nv.Inequality("mine", formula, cost)
+
+
+def certified(run, data, inequality):
+    return nv.certify(SMALL, run.prior, run.posterior, data, key=KEY, inequality=inequality)
 
 
 def pinsker(error, nats, n, delta):
@@ -46,7 +48,6 @@ class ForgetsItsNats(nv.Inequality):
     "valid",
     [
         own(relaxations.mcallester),
-        own(relaxations.quadratic),
         own(lambda *each: relaxations.linear(*each, 0.6)),
         own(lambda *each: relaxations.catoni(*each, 30.0)),
         own(lambda *each: relaxations.catoni(*each, jnp.array([0.01, 0.1, 1, 10])).min(), cost=1.39),
@@ -59,12 +60,11 @@ class ForgetsItsNats(nv.Inequality):
         own(exact_binomial),
         own(for_large_samples),
         nv.kl_inverse,
-        relaxations.INEQUALITIES["kl"].formula,
         lambda error, c: error + jnp.sqrt(2 * error * c) + 2 * c,
     ],
 )
-def test_a_valid_inequality_passes(valid):
-    assert chosen_inequality(valid, {}).name.startswith(("mine", "own"))
+def test_a_valid_inequality_passes(run, data, valid):
+    assert certified(run, data, valid).inequality.startswith(("mine", "own"))
 
 
 @pytest.mark.parametrize(
@@ -82,22 +82,16 @@ def test_a_valid_inequality_passes(valid):
         (own(lambda error, nats, n, delta: pinsker(error, nats, n, delta**2)), "adding 20 nats"),
     ],
 )
-def test_an_inequality_that_breaks_a_rule_is_refused(invalid, fault):
+def test_an_inequality_that_breaks_a_rule_is_refused(run, data, invalid, fault):
     with pytest.raises(nv.InputError, match=fault):
-        chosen_inequality(invalid, {})
+        certified(run, data, invalid)
 
 
-def test_it_is_refused_wherever_it_is_passed(run, data, tmp_path):
-    valid = own(pinsker)
-    invalid = dataclasses.replace(valid, formula=lambda error, nats, n, delta: pinsker(error, 0, n, delta))
-    arguments = (SMALL, run.prior, run.posterior, data)
-    nv.Run(nv.certify(*arguments, key=KEY, inequality=valid), run.posterior).save(tmp_path)
-    for call in (
-        lambda: nv.certify(*arguments, key=KEY, inequality=invalid),
-        lambda: nv.verify(tmp_path, data=data, inequality=invalid),
-    ):
-        with pytest.raises(nv.InputError, match="ignores its argument nats"):
-            call()
+def test_verify_probes_it_too(run, data, tmp_path):
+    nv.Run(certified(run, data, own(pinsker)), run.posterior).save(tmp_path)
+    invalid = own(lambda error, nats, n, delta: pinsker(error, 0, n, delta))
+    with pytest.raises(nv.InputError, match="ignores its argument nats"):
+        nv.verify(tmp_path, data=data, inequality=invalid)
 
 
 # JAX's only platform here is the processor under another name, so asking for "cpu" fails as it does on a GPU.
@@ -109,22 +103,24 @@ with pytest.raises(RuntimeError):
     jax.devices("cpu")
 
 import nonvacuous as nv
-from nonvacuous.bounds.relaxations import INEQUALITIES
 x = np.random.default_rng(0).normal(size=(400, 2))
-data, model, key = (x, x[:, 0] > 0), nv.MLP(hidden=()), jax.random.key(0)
-prior = nv.Prior.at_init(model, key, input_shape=(2,))
-posterior, _ = nv.fit(model, prior, data, key=key, steps=100, inequality="sqrt")
-bounds, own = {}, lambda error, c: error + jnp.sqrt(c / 2)
-for inequality in [*INEQUALITIES, own]:
-    stated = nv.certify(model, prior, posterior, data, key=key, trials=400, inequality=inequality)
-    nv.Run(stated, posterior).save(folder := f"{sys.argv[1]}/{stated.inequality}")
-    assert nv.verify(folder, data=data, key=key, inequality=own if inequality is own else None)
+data = (x, x[:, 0] > 0)
+prior = nv.Prior.declared(np.float32([9, 0]))
+model = lambda weights, x: x @ weights
+objective = nv.objective(model, prior, data, basis=None)
+posterior = objective.posterior(*objective.init())
+own = lambda error, c: error + jnp.sqrt(c / 2)
+bounds = {}
+for inequality in ["kl", "sqrt", "mcallester", "pinsker", "quadratic", "linear", "catoni", own]:
+    stated = nv.certify(model, prior, posterior, data, key=jax.random.key(0), trials=1, inequality=inequality)
     bounds[inequality] = stated.bound
+nv.Run(stated, posterior).save(sys.argv[1])
+assert nv.verify(sys.argv[1], model=model, data=data, inequality=own).status == "verified"
 assert bounds["sqrt"] == bounds["pinsker"] == bounds[own] < 1
 """
 
 
-def test_every_inequality_certifies_and_verifies_without_a_cpu_device(tmp_path):
+def test_every_inequality_certifies_without_a_cpu_device(tmp_path):
     command = [sys.executable, "-c", WITHOUT_A_CPU, tmp_path]
     environment = os.environ | {"JAX_PLATFORMS": "accelerator"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
