@@ -91,7 +91,7 @@ class Recipe:
         parts = {
             "grid": VarianceGrid(**stored["grid"]),
             "method": Method(**method),
-            "tapers": msgspec.convert(stored["tapers"], tuple[Taper, ...] | None),
+            "tapers": msgspec.convert(stored.get("tapers"), tuple[Taper, ...] | None),
         }
         return cls(**{**stored, **parts})
 

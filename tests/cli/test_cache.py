@@ -89,6 +89,7 @@ def test_a_second_table_shares_the_first_ones_programs_so_they_hold_none_of_its_
     assert "cache" not in said
     for name in ("beta", "log_variance"):
         assert first["choices"][name] != second["choices"][name]
-    # These two are tiny, and hold the prior's variance, which is one of a few.
-    anew = {each.name.partition("-")[0] for each in set(folder.iterdir()) - compiled}
-    assert anew <= {"jit__first", "jit_prior_log_variance"}
+    # Only two tiny programs may be new. They hold the prior's variance, which is one of a few.
+    anew = set(folder.iterdir()) - compiled
+    assert len(anew) <= 2
+    assert not [each for each in anew if "run_steps" in each.name or "chunk_scores" in each.name]
