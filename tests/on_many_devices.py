@@ -1,4 +1,4 @@
-"""Run by test_devices.py in one process with four virtual devices, or two with two. It prints what it saw."""
+"""Run by test_devices.py in two processes, each with two virtual devices. It prints what it saw."""
 
 import dataclasses
 import json
@@ -6,21 +6,23 @@ import sys
 
 import jax
 
-process, port, folder = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+process = int(sys.argv[1])
+address = f"127.0.0.1:{sys.argv[2]}"
+folder = sys.argv[3]
 jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4 // int(sys.argv[4]))
-if sys.argv[4] != "1":
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
 
 import numpy as np  # noqa: E402
 
 import nonvacuous as nv  # noqa: E402
 from tests.support import SETTINGS, SMALL, blobs, diagonal  # noqa: E402
 
-key, data, updates = jax.random.key(0), blobs(403), []
+key = jax.random.key(0)
+data = blobs(403)
+updates = []
 prior = nv.Prior.at_init(SMALL, key, input_shape=(6,))
 
 

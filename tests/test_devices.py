@@ -13,15 +13,15 @@ from tests.support import SMALL
 pytestmark = pytest.mark.versions
 
 
-def launch(processes, folder, root):
+def launch(folder, root):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     # A proxy has no business on loopback.
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     commands = (
-        [sys.executable, "-m", "tests.on_many_devices", *map(str, (index, port, folder, processes))]
-        for index in range(processes)
+        [sys.executable, "-m", "tests.on_many_devices", *map(str, (index, port, folder))]
+        for index in range(2)
     )
     running = [
         subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE) for command in commands
@@ -33,13 +33,12 @@ def launch(processes, folder, root):
             each.kill()
 
 
-@pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.slow
-def test_four_devices_agree_with_one(run, tmp_path, pytestconfig, processes):
+def test_four_devices_on_two_hosts_agree_with_one(run, tmp_path, pytestconfig):
     """Neither the 403 examples nor the batch of 50 divides by four."""
-    seen, *others = launch(processes, tmp_path, pytestconfig.rootpath)
+    seen, on_the_other_host = launch(tmp_path, pytestconfig.rootpath)
     certificate = seen["certificate"]
-    assert others == [seen] * (processes - 1)
+    assert on_the_other_host == seen
     assert certificate["environment"]["device"] == "4 x cpu"
     assert (certificate["n"], certificate["trials"]) == (run.certificate.n, run.certificate.trials)
 
@@ -52,9 +51,7 @@ def test_four_devices_agree_with_one(run, tmp_path, pytestconfig, processes):
 
     assert any(count % 2 for count in seen["counts"])
     assert 55 < sum(seen["counts"]) < 105
-    assert seen["refusal"] == (
-        None if processes == 1 else "Every host must pass the same arguments, but the data differs."
-    )
+    assert seen["refusal"] == "Every host must pass the same arguments, but the data differs."
 
 
 @pytest.mark.parametrize("devices", [[], 2, ["cpu"], jax.devices() * 2])

@@ -87,7 +87,7 @@ def draws_its_own_noise(model: Model, params: Params, x: Batch) -> bool:
     return holds_weights(model) and depends_on_first_argument(logits, jax.random.key(0))
 
 
-def mode_arguments(module: Any, *, training: bool) -> dict[str, bool]:
+def mode_arguments(module: Any, *, training: bool) -> dict[str, Any]:
     """Values for the switches that the module's `__call__` has, such as `train=`."""
     after_the_input = list(inspect.signature(type(module).__call__).parameters)[2:]
     switches = [name for name in after_the_input if name in _SWITCHES]
@@ -144,7 +144,7 @@ def _nnx_call(model: Any, params: Params, x: Batch, key: jax.Array, *, training:
         copy.train()
     else:
         copy.eval()
-    arguments: dict[str, Any] = mode_arguments(model, training=training)
+    arguments = mode_arguments(model, training=training)
     if "rngs" in inspect.signature(type(model).__call__).parameters:
         arguments["rngs"] = nnx.Rngs(stream(key, "call"))
     logits = copy(x, **arguments)

@@ -156,8 +156,7 @@ def _module_init(module: nn.Module, key: jax.Array, example: Any) -> Params:
     try:
         with without_dropout():
             zeros = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape), leaf.dtype), example)
-            switches: dict[str, Any] = mode_arguments(module, training=False)
-            return module.init(key, zeros, **switches)
+            return module.init(key, zeros, **mode_arguments(module, training=False))
     except Exception as error:
         shape = jax.tree.map(np.shape, example)
         dtype = jax.tree.map(lambda leaf: leaf.dtype.name, example)

@@ -18,7 +18,7 @@ from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model
-from nonvacuous.inputs.examples import Data, Examples, Rows
+from nonvacuous.inputs.examples import Data, Examples, Rows, label_count
 from nonvacuous.inputs.features import Batch, checked_inputs, taken
 from nonvacuous.inputs.frames import ColumnNames, column_names
 from nonvacuous.inputs.groups import Groups, Unit, among, checked_groups, shares, unit_count, unit_of
@@ -251,7 +251,7 @@ class Objective:
             # In these coordinates the weights do not depend on λ. Saying so spares several passes over them.
             log_variance = jax.lax.stop_gradient(log_variance)
         posterior = Posterior(self.prior, log_variance, self._blocks(params, state, log_variance))
-        outputs = self.forward(posterior, self._features(batch[0]), noise)
+        outputs = self.forward(posterior, self._features(batch[0], batch[1]), noise)
         targets = self.risk.batch_targets(batch[1], *outputs.logits.shape)
         weights = self._batch_weights(batch, targets)
 
@@ -273,7 +273,7 @@ class Objective:
         bound = catoni(error, nats, float(self.setting.n), self.setting.delta, self.beta)
         return jnp.asarray(bound, jnp.float32)
 
-    def _features(self, x: Any) -> Batch:
+    def _features(self, x: Any, labels: Any) -> Batch:
         """A batch's features in the form that the network takes. A user's own loop may pass any form."""
         if isinstance(x, Projected):
             return x
@@ -283,7 +283,7 @@ class Objective:
             return jnp.asarray(x)
         if any(isinstance(leaf, jax.Array) for leaf in leaves):
             return x
-        return taken(checked_inputs(x, None), slice(None))
+        return taken(checked_inputs(x, label_count(labels)), slice(None))
 
     def _batch_weights(self, batch: Data, targets: jax.Array) -> jax.Array | None:
         if len(batch) > 2:

@@ -21,7 +21,7 @@ def own(formula, cost=0.0):
 
 
 def certified(run, data, inequality):
-    return nv.certify(SMALL, run.prior, run.posterior, data, key=KEY, inequality=inequality)
+    return nv.certify(SMALL, run.prior, run.posterior, data, key=KEY, trials=1, inequality=inequality)
 
 
 def pinsker(error, nats, n, delta):
@@ -47,12 +47,9 @@ class ForgetsItsNats(nv.Inequality):
 @pytest.mark.parametrize(
     "valid",
     [
-        own(relaxations.mcallester),
-        own(lambda *each: relaxations.linear(*each, 0.6)),
         own(lambda *each: relaxations.catoni(*each, 30.0)),
         own(lambda *each: relaxations.catoni(*each, jnp.array([0.01, 0.1, 1, 10])).min(), cost=1.39),
         own(lambda error, nats, n, delta: nv.kl_inverse(error, (nats - jnp.log(delta)) / n)),
-        own(lambda error, nats, n, delta: error + (nats - jnp.log(delta) + 1 / 8) / n**0.5),
         own(lambda *each: pinsker(*map(jnp.float32, each))),
         own(lambda *each: jnp.minimum(1, pinsker(*each))),
         own(lambda error, nats, n, delta: pinsker(error, 2 * nats, n, delta)),

@@ -202,6 +202,10 @@ def test_a_list_or_tuple_of_arrays_is_read_by_one_rule():
     for labelled in ((first, second), [first, second]):
         run = nv.deterministic.holdout(model, prior, (labelled, expected))
         assert run.certificate.errors == 0
+    objective = nv.objective(model, prior, ([first, second], expected), basis=None)
+    params, state = objective.init()
+    loss, _ = jax.eval_shape(lambda: objective(params, state, ([first, second], expected), KEY))
+    assert loss.shape == ()
     rows = [{"a": a, "b": b} for a, b in zip(first, second, strict=True)]
     for unlabelled in ((first, second), [first, second[:, :2]], rows):
         np.testing.assert_array_equal(nv.deterministic.predict(model, run, unlabelled), expected)

@@ -86,7 +86,7 @@ def test_the_error_is_that_of_whole_weight_draws(model, x, switch):
     def error(key):
         return jnp.mean(classes(model.apply(posterior.sample(key), x, **switch)) != y)
 
-    assert_agree(certificate, np.asarray(jax.lax.map(error, jax.random.split(KEY, 4000))))
+    assert_agree(certificate, np.asarray(jax.lax.map(error, jax.random.split(KEY, 4000), batch_size=100)))
     assert certificate.sampler == "mixed"
     first, second = (posterior.sample(jax.random.key(seed)) for seed in (1, 2))
     moved = jax.tree.map(lambda a, b: bool((a != b).all()), first, second)

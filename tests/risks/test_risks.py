@@ -155,6 +155,11 @@ def test_a_miss_beyond_the_cap_still_has_a_slope(risk):
     assert jax.jit(jax.grad(lambda mean: smoothed(risk, mean, [[0.1]], [0.0]).sum()))(jnp.array([[30.0]])) > 0
 
 
+def test_an_own_loss_of_several_outputs_is_trained_on_as_it_is():
+    risk = risks.custom(lambda outputs, y: jnp.abs(outputs - y).sum(), 4)
+    assert smoothed(risk, [[1, 2]], [[1, 1]], [[0.5, 3.0]]).tolist() == [1.5]
+
+
 def test_a_bound_in_any_unit_is_printed_rounded_up():
     shown = [risks.absolute(1).shown(value, upper=True) for value in (123_401.0, 0.000123401, 2.5)]
     assert shown == ["123,500", "0.0001235", "2.5"]

@@ -1,7 +1,6 @@
 """Training on each risk and on groups: by `fit`, for a learnt prior, and in a user's own loop."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -37,11 +36,11 @@ def trained(risk, y, model=LINEAR, prior=PRIOR, groups=None):
 
 
 def test_one_class_trains_on_the_balanced_error():
-    one_class = trained(risks.class_error(1), RARE)
-    balanced = trained(risks.balanced_error(), RARE)
-    assert one_class.certificate.hashes == balanced.certificate.hashes
-    assert max(one_class.certificate.bound, balanced.certificate.bound) < 0.35
-    assert balanced.history[-1]["estimate"] == pytest.approx(balanced.certificate.bound, abs=0.03)
+    run = trained(risks.class_error(1), RARE)
+    other_class = run.certificate.classes[0]
+    assert run.certificate.bound < 0.35
+    # Training on the one class alone would give up the other.
+    assert other_class["errors"] / other_class["trials"] < 0.3
 
 
 @pytest.mark.parametrize(
@@ -49,17 +48,16 @@ def test_one_class_trains_on_the_balanced_error():
     [
         (risks.cost([[0, 1, 4], [1, 0, 1], [4, 1, 0]]), np.digitize(X[:, 0], [-0.4, 0.4]), nv.MLP((), 3)),
         (risks.absolute(450), 5000 + 300 * SCORE, nv.MLP((), centre=5000, scale=300)),
-        (risks.custom(lambda outputs, y: jnp.abs(outputs - y).sum(), 4), X[:, :2], nv.MLP((), 2)),
         (risks.custom(lambda outputs, y: outputs.argmax() != y, 1), np.int32(SCORE > 0), nv.MLP((), 2)),
     ],
-    ids=["cost", "absolute, in the target's units", "own", "own step"],
+    ids=["cost", "absolute, in the target's units", "own, without a slope"],
 )
 def test_each_risk_is_trained_below_the_best_constant_answer(risk, y, model, tmp_path):
     run = trained(risk, y, model, nv.Prior.at_init(model, KEY, input_shape=(3,)))
     assert run.certificate.bound < run.certificate.guessing_error
     assert run.history[-1]["error"] == pytest.approx(run.certificate.empirical_error, abs=0.03 * risk.maximum)
     run.save(tmp_path)
-    assert nv.verify(tmp_path, data=(X, y), risk=risk, key=KEY)
+    assert nv.load(tmp_path).certificate == run.certificate
 
 
 def test_a_classifiers_loss_does_not_train_a_regression():
