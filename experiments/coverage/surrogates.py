@@ -15,7 +15,7 @@ INPUTS = 64
 _EXAMPLES = 2048
 _SURROGATE_DELTA = 0.25
 _TRUE_LINE = np.array([1, 1, 1, -1, -1, -1], np.float32)
-_LINES = {"exact": _TRUE_LINE, "flawed": _TRUE_LINE * [2, 1, 0, 1, 1, 1]}
+_LINES: dict[str, np.ndarray] = {"exact": _TRUE_LINE, "flawed": _TRUE_LINE * [2, 1, 0, 1, 1, 1]}
 
 
 def outcomes(rng: np.random.Generator, key: jax.Array) -> Iterator[Outcome]:
