@@ -77,7 +77,7 @@ def test_the_gradient_matches_finite_differences(name, classes, request):
     rng = np.random.default_rng(0)
 
     def uphill(leaf, slope):
-        """Every weight's step adds to the difference, which so stands clear of rounding and of ReLU's kinks."""
+        """Every weight's step adds to the difference, which so stands clear of rounding and of kinks."""
         return np.float32(leaf + 3e-3 * np.sign(slope) * rng.uniform(0.5, 1.5, leaf.shape))
 
     def value_at(point):
