@@ -247,6 +247,7 @@ def explained_terms(stated: Certificate) -> list[tuple[str, str]]:
 def without_advice(remark: str) -> str:
     """Cut off the sentences that tell a run's author which option to give. A reviewer gives none.
 
+    >>> from nonvacuous.report.wording import without_advice
     >>> without_advice("Column 'cost' alone gives the label. Then use --ignore 'cost'.")
     "Column 'cost' alone gives the label."
     >>> without_advice("Column 'a. Or --b' holds dates.")

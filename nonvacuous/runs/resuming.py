@@ -69,14 +69,16 @@ def resumable_run(
     Returns:
         The run, which has been saved.
 
-    >>> import jax, numpy as np, nonvacuous as nv
+    >>> import tempfile, jax, numpy as np, nonvacuous as nv
     >>> x = np.random.default_rng(0).normal(size=(1000, 4))
     >>> data, model, key = (x, x[:, 0] > 0), nv.MLP(hidden=(8,)), jax.random.key(0)
     >>> def make(checkpoint):
     ...     prior = nv.Prior.at_init(model, key, input_shape=(4,))
     ...     posterior, history = nv.fit(model, prior, data, key=key, steps=300, checkpoint=checkpoint)
     ...     return nv.Run(nv.certify(model, prior, posterior, data, key=key), posterior, history)
-    >>> nv.resumable_run("resumed-run", {"seed": 0, "steps": 300}, make).notes["steps"]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     run = nv.resumable_run(folder, {"seed": 0, "steps": 300}, make)
+    >>> run.notes["steps"]
     300
     """
     folder = Path(folder)
@@ -116,8 +118,9 @@ def is_finished(folder: Folder, settings: Mapping[str, Any], *, overwrite: bool 
     Raises:
         InputError: If another finished run, or a file of yours, is in the way.
 
-    >>> import nonvacuous as nv
-    >>> nv.is_finished("new-run", {"seed": 0})
+    >>> import tempfile, nonvacuous as nv
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     nv.is_finished(folder, {"seed": 0})
     False
     """
     folder = Path(folder)

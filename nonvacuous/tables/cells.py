@@ -61,6 +61,7 @@ def caseless(text: str) -> str:
 def folded(text: str) -> str:
     """Normalise a text as `caseless` does, and each run of spaces in it.
 
+    >>> from nonvacuous.tables.cells import folded
     >>> folded("  Iris\u00a0 SETOSA ")
     'iris setosa'
     """
@@ -70,6 +71,7 @@ def folded(text: str) -> str:
 def by_value(text: str) -> str:
     """Normalise a text as `folded` does, with one spelling for each number.
 
+    >>> from nonvacuous.tables.cells import by_value
     >>> by_value("1.0"), by_value("+1"), by_value("2,50"), by_value("Ab")
     ('1', '1', '2.5', 'ab')
     """
@@ -98,6 +100,7 @@ def is_missing(text: str) -> bool:
 def number(text: str, mark: Mark) -> float | None:
     """The number that a text without a unit stands for under this decimal mark, if any.
 
+    >>> from nonvacuous.tables.cells import number
     >>> number("1.234,5", ","), number("1,234", "."), number("1,234", ","), number("1,23", ".")
     (1234.5, 1234.0, 1.234, None)
     >>> number("(633.5)", "."), number("633.5-", "."), number("１２", ".")
@@ -125,6 +128,7 @@ def marks_that_fit(text: str) -> list[Mark]:
 def unit_split(text: str) -> tuple[str, str | None]:
     """Split a measurement or an amount of money into its number and its unit. Any other text has no unit.
 
+    >>> from nonvacuous.tables.cells import unit_split
     >>> unit_split("70.5 kg"), unit_split("-R$ 1,200"), unit_split("45%"), unit_split("B7")
     (('70.5', 'kg'), ('-1,200', 'R$'), ('45', '%'), ('B7', None))
     >>> unit_split("0_no")
@@ -172,6 +176,7 @@ def holds_number(cell: Any) -> bool:
 def days(cell: Any, form: str, first_year: int = FIRST_YEAR) -> float | None:
     """The days from 1970 to a date, or to a text in ISO 8601 or in this form. Without a zone it is UTC.
 
+    >>> from nonvacuous.tables.cells import days
     >>> days("1970-01-02 12:00 UTC", "iso"), days("2/1/1970 6:00 pm", "%d/%m/%Y"), days("19700102", "iso")
     (1.5, 1.75, None)
     """
@@ -217,6 +222,7 @@ def _hours_since_midnight(hour: str, minute: str, second: str | None, am_or_pm: 
 def seconds(cell: Any) -> float | None:
     """The seconds in a duration, or from midnight to a time of day, whether typed or written.
 
+    >>> from nonvacuous.tables.cells import seconds
     >>> seconds("1:02:03"), seconds("2 days 00:00:01.5"), seconds("1:02")
     (3723.0, 172801.5, None)
     """

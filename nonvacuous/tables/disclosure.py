@@ -125,6 +125,7 @@ def _one_for_each(subjects: Subjects, values: Floats) -> bool:
 def words_in(name: str) -> str:
     """Cut a column's name into words in lower case.
 
+    >>> from nonvacuous.tables.disclosure import words_in
     >>> words_in("patientID"), words_in("order_no")
     ('patient id', 'order no')
     """

@@ -112,6 +112,7 @@ def _as_columns(blocks: Iterator[list[Any]], width: int) -> list[pd.Series]:
 def _address(position: Position) -> str:
     """A cell's name in a spreadsheet.
 
+    >>> from nonvacuous.tables.formats.workbook import _address
     >>> _address((0, 0)), _address((6, 26)), _address((1_048_575, 16_383))
     ('A1', 'AA7', 'XFD1048576')
     """
