@@ -106,13 +106,20 @@ def _read_as(file_format: _Format, path: Path, layout: Layout, known_names: Sequ
         case "text":
             return read_delimited(path, layout, known_names)
         case "ARFF":
-            return read_arff(path, layout)
+            return _without_stated_rows(read_arff(path, layout))
         case "a workbook":
             return read_workbook(path, layout, known_names)
         case "Parquet":
             from nonvacuous.tables.formats.parquet import read_parquet
 
-            return read_parquet(path, layout)
+            return _without_stated_rows(read_parquet(path, layout))
+
+
+def _without_stated_rows(table: Table) -> Table:
+    """Apply --header-rows and --skip-last to a format whose names are no row. They count as the first."""
+    start = (table.layout.header_rows or 1) - 1
+    stop = len(table.lines) - (table.layout.skip_last or 0)
+    return table.taken(slice(start, max(start, stop)))
 
 
 def table_of_frame(frame: pd.DataFrame, name: str) -> Table:

@@ -192,3 +192,17 @@ def test_each_code_of_a_family_is_asked_about_and_so_is_the_last_day(saved, ordi
 def test_a_word_for_missing_may_fill_most_of_a_column(saved):
     frame = FRAME.assign(area=FRAME.area.astype(str).mask(FRAME.index % 3 > 0, "unknown"))
     assert read(saved(frame), missing=("area=unknown",)).schema.columns[1].centre == FRAME.area[::3].mean()
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.arff"])
+@pytest.mark.parametrize(("place", "answer"), [(0, {"header_rows": 2}), (ROWS, {"skip_last": 1})])
+def test_the_answer_about_totals_holds_in_typed_formats_too(tmp_path, name, place, answer):
+    totals = pd.DataFrame({"rooms": [FRAME.rooms.sum()], "area": [FRAME.area.sum()], "sold": ["yes"]})
+    frame = pd.concat([FRAME[:place], totals, FRAME[place:]])
+    frame.to_parquet(tmp_path / "t.parquet", index=False)
+    attributes = "@attribute rooms real\n@attribute area real\n@attribute sold {yes,no}"
+    rows = frame.to_csv(index=False, header=False)
+    (tmp_path / "t.arff").write_text(f"@relation r\n{attributes}\n@data\n{rows}")
+    with pytest.raises(Doubt, match="totals"):
+        read(tmp_path / name)
+    np.testing.assert_allclose(read(tmp_path / name, **answer).x[:, 0], standardised(FRAME.rooms), atol=1e-6)
