@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from msgspec import structs
+from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError
 from nonvacuous.runs.schema import Mark, Numbers, Times
@@ -36,7 +36,9 @@ _MAX_SUMMARY_ROWS = 8
 _MAX_DATES_TRIED = 5000
 _MAX_FLOAT32 = np.finfo(np.float32).max
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|avg|mean|mittelwert|moyenne)[.:]?")
-_SUBTOTALS = ["Subtotal", "subtotal", "SUBTOTAL", "Sub-total", "Sub total", "Zwischensumme"]
+_SUBTOTAL = re.compile(r"sub[- ]?totals?|zwischensumme")
+# A spreadsheet writes "North Total" below the rows of "North".
+_TOTAL_OF = re.compile(r"(.+) (total|ergebnis)")
 _CODE_FOR_MISSING = re.compile(r"-?(9{2,}[0-8]?|8{3,}|7{3,})(\.9+)?")
 _LAST_DAY = "9999-12-31"
 _SWAP_DAY_AND_MONTH = str.maketrans("dm", "md")
@@ -110,8 +112,10 @@ def check_rows(table: Table) -> None:
     numbers = [readable_numbers(column, _mark_shown(column.sample)) for column in numeric_columns]
     if table.layout.header and table.layout.header_rows is None:
         _check_first_row(table, numbers)
-    if table.layout.skip_last is None:
+    # Leaving out a grand total says nothing of the subtotals above it.
+    if table.layout.skip_last != 0:
         _check_subtotals(table)
+    if table.layout.skip_last is None:
         _check_last_rows(table, numbers)
 
 
@@ -136,15 +140,29 @@ def _check_last_rows(table: Table, numbers: list[Floats]) -> None:
 
 def _check_subtotals(table: Table) -> None:
     for column in table.columns:
-        if column.declared == "category" or not pd.api.types.is_string_dtype(column.cells.dtype):
+        if column.declared == "category" or column.storage != "text" or _is_numeric(column):
             continue
-        is_subtotal = np.asarray(column.cells.isin(_SUBTOTALS))
+        is_subtotal = _subtotal_rows(column)
         if is_subtotal.any():
             raise Doubt(
                 f"{column.cite_first(is_subtotal)} is in a row that seems to hold totals.",
                 "Delete such rows, or keep them with --skip-last 0.",
                 "Drop such rows, or make the column categorical.",
             )
+
+
+def _subtotal_rows(column: TableColumn) -> NDArray[np.bool_]:
+    """For each row, whether it is called a subtotal, or the total of the rows above it."""
+    distinct, codes = column.distinct()
+    names = np.array([cells.text_of(cell).strip().lower() for cell in distinct], object)
+    is_subtotal = np.array([_SUBTOTAL.fullmatch(name) is not None for name in names])[codes]
+
+    totalled = np.array([match and match[1] for match in map(_TOTAL_OF.fullmatch, names)], object)
+    rows = np.flatnonzero(totalled.astype(bool)[codes])
+    # "Bilirubin total" is a category like "Bilirubin", and follows it only now and then.
+    if (totalled[codes[rows]] == names[codes[rows - 1]]).sum() > len(rows) / 2:
+        is_subtotal[rows] = True
+    return is_subtotal
 
 
 def _second_header_column(table: Table) -> TableColumn | None:

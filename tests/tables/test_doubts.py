@@ -206,3 +206,17 @@ def test_the_answer_about_totals_holds_in_typed_formats_too(tmp_path, name, plac
     with pytest.raises(Doubt, match="totals"):
         read(tmp_path / name)
     np.testing.assert_allclose(read(tmp_path / name, **answer).x[:, 0], standardised(FRAME.rooms), atol=1e-6)
+
+
+@pytest.mark.parametrize("skip_last", [None, 1])
+def test_a_spreadsheets_subtotals_are_asked_about_even_without_their_grand_total(saved, skip_last):
+    regions = [*["North"] * 30, "North Total", *["South"] * 27, "South Total", "Grand Total"]
+    path = saved(FRAME.assign(rooms=regions))
+    with pytest.raises(Doubt, match="row 32, column 'rooms': 'North Total'"):
+        read(path, skip_last=skip_last)
+    assert len(read(path, skip_last=0).y) == ROWS
+
+
+def test_a_category_that_ends_in_total_is_no_subtotal(saved):
+    tests = np.random.default_rng(0).choice(["Bilirubin", "Bilirubin total", "Albumin"], ROWS)
+    assert len(read(saved(FRAME.assign(rooms=tests))).y) == ROWS
