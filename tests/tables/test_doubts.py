@@ -220,3 +220,14 @@ def test_a_spreadsheets_subtotals_are_asked_about_even_without_their_grand_total
 def test_a_category_that_ends_in_total_is_no_subtotal(saved):
     tests = np.random.default_rng(0).choice(["Bilirubin", "Bilirubin total", "Albumin"], ROWS)
     assert len(read(saved(FRAME.assign(rooms=tests))).y) == ROWS
+
+
+def test_headings_that_are_repeated_give_way_to_the_names(saved):
+    schema = read(saved("Flat,Flat,Result\n" + FRAME.to_csv(index=False)), header_rows=2).schema
+    assert [field.name for field in schema.columns] == ["rooms", "area"]
+
+
+def test_an_index_without_a_name_does_not_make_totals_the_names(saved):
+    path = saved(FRAME.to_csv().replace("\n", f"\nTotal,{SUMS},\n", 1))
+    schema = read(path, header_rows=2).schema
+    assert [field.name for field in schema.columns] == ["rooms", "area"]

@@ -19,7 +19,7 @@ from nonvacuous.tables.table import Table, TableColumn, uncommented
 SAMPLE_ROWS = 200
 
 _BLOCK_CELLS = 1 << 18
-_SHORT_ROW_ADVICE = "Fill it in, or delete it if it is a note."
+_SHORT_ROW_ADVICE = "Fill it in. Notes above or below the table are left out by --skip N or --skip-last N."
 _LONG_ROW_ADVICE = (
     "Every column needs a name, and a cell that holds the delimiter needs quotation marks. "
     "--skip N leaves out N lines of titles, and --delimiter names the delimiter."
@@ -153,7 +153,10 @@ def _names(first_row: list[str], further_rows: list[list[str]]) -> list[str]:
         return upper
     lower = [cell.strip() for cell in further_rows[-1]]
     pairs = list(zip(upper, lower, strict=True))
-    if any(below and not above for above, below in pairs):
+    # A gap in the first column shows no heading, since an index has no name either.
+    has_gaps = any(below and not above for above, below in pairs[1:])
+    headings = [cell for cell in upper if cell]
+    if has_gaps or len(set(headings)) < len(headings):
         return [below or above for above, below in pairs]
     return upper
 
