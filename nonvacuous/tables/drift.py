@@ -81,7 +81,10 @@ def _range(field: Scaled, values: NDArray[Any]) -> Range:
         smallest = lowest * min(0.1, lowest / typical)
     if smallest:
         smallest = _round_down(smallest, smallest)
-    return Range(_round_down(low, margin), _round_up(high, margin), smallest)
+    # The further a limit reaches, the rounder it is, or dividing it by the factor would give the extreme.
+    low = _round_down(low, max(margin, lowest - low))
+    high = _round_up(high, max(margin, high - highest))
+    return Range(low, high, smallest)
 
 
 def _typical_size(values: NDArray[Any]) -> float:

@@ -57,3 +57,10 @@ def test_a_date_may_be_later_but_not_by_ages():
     days = np.arange(20_000.0, 20_365)
     allowed = ranges_of(Schema("y", ("a", "b"), "value", (Times("x"),)), [days])["x"]
     assert allowed.excludes(np.array([21_500, 40_000, -330_000])).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_range_hides_a_lone_far_value(sign):
+    incomes = np.random.default_rng(0).lognormal(10, 0.4, 400)
+    ranges = {range_of(sign * np.append(incomes, richest)) for richest in (6.2e6, 7.3e6, 7.9e6)}
+    assert len(ranges) == 1
