@@ -94,7 +94,8 @@ def disagreement(
             dependent are refused. It does not excuse those that the surrogate has seen.
 
     Returns:
-        The run. Its `params` are the network's, and its `surrogate` is `run`.
+        The run. Its `params` are the network's, and its `surrogate` is `run`. Its `prior` only holds those
+        trained weights, so no other certificate accepts it.
 
     >>> import jax, numpy as np, nonvacuous as nv
     >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
@@ -119,7 +120,7 @@ def disagreement(
         weights,
         key=None,
         grid=None,
-        origin="declared",
+        origin="trained",
         candidates=candidates,
         frozen=frozen,
         pretrained=run.prior.pretrained,

@@ -30,8 +30,15 @@ from nonvacuous.inputs.features import Features, example_of
 if TYPE_CHECKING:
     from nonvacuous.proof.prior import Prior
 
-Origin = Literal["module", "function", "declared", "zero"]
-"""What gave a prior's mean."""
+Origin = Literal["module", "function", "declared", "zero", "trained"]
+"""Where a prior's mean came from, before any learning on rows that were set aside.
+
+- "module": a Linen module's `init`.
+- "function": another initialiser.
+- "declared": the user, who declared that the weights never saw the examples.
+- "zero": it is 0, as the margin bound needs.
+- "trained": it is the network that `disagreement` certifies, and may have seen any labelled example.
+"""
 
 _NNX_CLASSES = ("Module", "State", "TrainState")
 _TRAIN_STATE_FIELDS = {field.name for field in dataclasses.fields(TrainState)}

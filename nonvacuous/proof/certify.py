@@ -321,6 +321,7 @@ def certify_as(
     # 1. The prior is as it was sealed, and the posterior is measured from it.
     parts = _checked_parts(kind, inequality, checked_risk(risk), unit_of(groups))
     check_prior(prior)
+    kind.check_origin(prior)
     check_same_encoder(prior.pretrained, model, data)
     check_progress(progress)
     params = prior.mean

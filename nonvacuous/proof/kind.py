@@ -188,6 +188,17 @@ class Kind(ABC):
             )
         return self.inequalities
 
+    def check_origin(self, prior: Prior) -> None:
+        """Refuse a prior that was made for another kind, and that this kind's theorem does not cover."""
+        if prior.origin == "trained" and self.labelled:
+            raise InputError(
+                "The prior of a run by disagreement is its trained network, which may have seen these "
+                "examples. The surrogate's is run.surrogate.prior. If the network never saw them, say so "
+                "with Prior.declared(run.params)."
+            )
+        if self.zero_prior != (prior.origin == "zero" and prior.split is None):
+            raise InputError("The margin bound needs its own prior at 0, and no other bound takes that one.")
+
     # The argument
 
     @abstractmethod

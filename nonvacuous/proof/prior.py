@@ -56,8 +56,9 @@ class Prior:
         seal: The prior's fingerprint when it was made. A prior changed since then is refused.
         split: For a learnt prior, the rows that it learnt from. They stay out of the bound.
         grid: The variances.
-        origin: What gave the mean, before any learning: a Linen module's `init`, another initialiser, the
-            user's word, or nothing, as it is 0.
+        origin: Where the mean came from, before any learning: a Linen "module", another initialising
+            "function", or weights that the user "declared". The margin bound's is "zero", and the network
+            that `disagreement` certifies is "trained".
         candidates: Among how many priors or models, listed beforehand, this one is picked with the help
             of the data. The certificate is charged for it, so the best of their certificates holds.
         frozen: The positions, in `jax.tree.leaves(mean)`, of the leaves that get no noise and no training.

@@ -54,6 +54,9 @@ def migrated_record(record: Json) -> Json:
         record = record | {"encoding": _migrated_schema(record["encoding"], record["notes"])}
     if record["format"] == 1:
         record = record | _NEW_IN_FORMAT_2
+    if record["kind"] == "disagreement":
+        # Format 2 stored the trained network as a declared prior, though nobody had declared it one.
+        record = record | {"prior": record["prior"] | {"origin": "trained"}}
     return _migrated_figures(record) | {"format": FORMAT}
 
 

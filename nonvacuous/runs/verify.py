@@ -275,8 +275,10 @@ def arithmetic_checks(outline: Outline) -> Iterator[Check]:
         yield Check("Comparisons", False, "it states holdout errors, but the prior set no rows aside")
     if stated.candidates != prior.candidates:
         yield Check("Candidates", False, f"the prior has {prior.candidates}, not {stated.candidates}")
-    if stated.parts.kind.zero_prior != (prior.origin == "zero" and prior.split is None):
-        yield Check("Prior", False, "a prior at 0 belongs to the margin bound, and no other does")
+    try:
+        stated.parts.kind.check_origin(prior)
+    except InputError as error:
+        yield Check("Prior", False, str(error))
     if len(stated.assumptions) < len(_implied_assumptions(outline)):
         yield Check("Assumptions", False, "some that the guarantee depends on are left out")
 

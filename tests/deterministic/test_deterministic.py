@@ -253,6 +253,11 @@ def test_the_margin_bound_from_its_definition(runs, data):
     assert 1 < deterministic.margin(BARE, run.params, data, radius=10).certificate.bound < expected
 
 
+def test_another_kind_refuses_the_margin_bounds_prior_as_verify_would(runs, data):
+    with pytest.raises(nv.InputError, match="its own prior at 0"):
+        deterministic.holdout(BARE, runs["margin"].prior, data)
+
+
 def bare(width, x):
     return nn.Dense(width, use_bias=False)(x)
 

@@ -57,6 +57,18 @@ def test_the_bound_is_a_sum_at_two_shares_of_delta(surrogate, candidates):
     assert (stated.unlabelled, stated.delta, stated.warnings) == (500, 0.035, ())
 
 
+def test_the_trained_network_never_becomes_a_prior_by_accident(made, folder, data):
+    for run in (made, nv.load(folder)):
+        zeros = [np.zeros(1), np.zeros((6, 1))]
+        posterior = diagonal(run.prior, zeros, zeros, index=50)
+        with pytest.raises(nv.InputError, match="is its trained network"):
+            nv.certify(LINEAR, run.prior, posterior, data, key=KEY)
+        with pytest.raises(nv.InputError, match="is its trained network"):
+            deterministic.holdout(LINEAR, run.prior, data)
+    declared = deterministic.holdout(LINEAR, nv.Prior.declared(made.params), data)
+    assert "as its author declared" in declared.certificate.assumptions[-1]
+
+
 def test_each_input_gets_one_fresh_draw(data):
     prior = nv.Prior.declared(linear([-1, 1, 0, 0, 0, 0]))
     posterior = diagonal(prior, [np.zeros(1), np.zeros((6, 1))], [np.zeros(1), np.zeros((6, 1))], index=50)

@@ -93,6 +93,12 @@ def test_a_void_one_is_no_surrogate():
         nv.deterministic.disagreement(nv.MLP(()), run.posterior.mean, run, FRESH, key=KEY, delta=0.05)
 
 
+def test_the_trained_network_of_one_by_disagreement_is_no_prior():
+    run = nv.load(FIXTURES / "disagreement")
+    with pytest.raises(nv.InputError, match="is its trained network"):
+        nv.deterministic.holdout(nv.MLP(()), run.prior, (X, Y))
+
+
 def test_overwriting_one_removes_its_report_and_its_surrogate(run, tmp_path):
     folder = shutil.copytree(FIXTURES / "disagreement", tmp_path / "run")
     run.save(folder, overwrite=True)
