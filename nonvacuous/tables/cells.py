@@ -1,5 +1,6 @@
 """What one cell means: a name, a missing value, a number with its unit, a point in time or a duration."""
 
+import contextlib
 import datetime
 import numbers
 import re
@@ -18,7 +19,7 @@ MISSING = SPREADSHEET_ERRORS | {"", "?", "-", ".", "na", "n/a", "<na>", "nan", "
 """The folded cells that stand for no number."""
 
 DATE_FORMS = (
-    *("iso", "%Y/%m/%d", "%d.%m.%Y", "%d.%m.%y"),
+    *("iso", "%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
     *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y"),
 )
@@ -198,7 +199,9 @@ def _written_moment(text: str, form: str, first_year: int) -> tuple[datetime.dat
     """The moment that a text names, and any hours that are still to be added to it."""
     text = text.removesuffix(" UTC").removesuffix(" GMT")
     if re.match(r"\d{4}-\d\d-\d\d", text):
-        return datetime.datetime.fromisoformat(text), 0.0
+        # Spreadsheets follow such a date with 9:30 or 09:30 PM, which is not ISO 8601.
+        with contextlib.suppress(ValueError):
+            return datetime.datetime.fromisoformat(text), 0.0
     hours = 0.0
     time = _TIME_OF_DAY.search(text[:_MAX_LENGTH])
     if time:

@@ -387,19 +387,20 @@ def date_forms(column: TableColumn) -> list[str]:
     sample = column.sample
     # A few cells rule out most forms quickly.
     probes = sample[:: max(1, len(sample) // 5)]
-    forms = [form for form in cells.DATE_FORMS if _count_dates(probes, form)]
-    forms = [form for form in forms if _count_dates(sample, form) > NEARLY_ALL * len(sample)]
+    forms = [form for form in cells.DATE_FORMS if count_dates(probes, form)]
+    forms = [form for form in forms if count_dates(sample, form) > NEARLY_ALL * len(sample)]
     if len(forms) > 1:
         # One day past the twelfth, anywhere in the column, tells the day from the month.
         distinct, _ = column.distinct()
         tried = distinct[:: max(1, len(distinct) // _MAX_DATES_TRIED)]
-        counts = {form: _count_dates(tried, form) for form in forms}
+        counts = {form: count_dates(tried, form) for form in forms}
         forms = [form for form in forms if counts[form] == max(counts.values())]
     # Every form reads ISO 8601 too.
     return ["iso"] if "iso" in forms else forms
 
 
-def _count_dates(some_cells: Iterable[Any], form: str) -> int:
+def count_dates(some_cells: Iterable[Any], form: str) -> int:
+    """How many of the cells are dates in this form."""
     return sum(cells.days(cell, form) is not None for cell in some_cells)
 
 

@@ -14,7 +14,7 @@ from nonvacuous.inputs.examples import Examples, numeric_targets
 from nonvacuous.inputs.groups import Groups
 from nonvacuous.runs.schema import Categories, Field, Numbers, Scaled, Schema, Times
 from nonvacuous.tables import limits
-from nonvacuous.tables.doubts import Doubt, Notation
+from nonvacuous.tables.doubts import NEARLY_ALL, Doubt, Notation, count_dates
 from nonvacuous.tables.labels import class_numbers, groups_of, refuse_unlabelled, required_labels, rows_with
 from nonvacuous.tables.reading import Reading
 from nonvacuous.tables.sources import read_source
@@ -153,5 +153,16 @@ def read_again(schema: Schema, data: Folder) -> tuple[Examples, Groups]:
     source = read_source(data, schema.layout, label=schema.label, known_names=known_names(schema))
     # The run has answered every question about its own file, and the data's hash shows any other.
     with contextlib.suppress(Doubt):
-        schema = in_notation_of(schema, source, Reading(decimal=schema.decimal))
+        adapted = in_notation_of(schema, source, Reading(decimal=schema.decimal))
+        pairs = zip(schema.columns, adapted.columns, strict=True)
+        fields = tuple(stored if _reads_the_dates(stored, source) else other for stored, other in pairs)
+        schema = structs.replace(adapted, columns=fields)
     return examples_of(schema, source)
+
+
+def _reads_the_dates(field: Field, source: Source) -> bool:
+    """Whether a field reads nearly all its dates. A form that read a few more would give other examples."""
+    if not (isinstance(field, Times) and isinstance(source, Table)):
+        return False
+    sample = source.column(field.name).sample
+    return count_dates(sample, field.form) > NEARLY_ALL * len(sample)

@@ -231,3 +231,19 @@ def test_an_index_without_a_name_does_not_make_totals_the_names(saved):
     path = saved(FRAME.to_csv().replace("\n", f"\nTotal,{SUMS},\n", 1))
     schema = read(path, header_rows=2).schema
     assert [field.name for field in schema.columns] == ["rooms", "area"]
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d {}:30", "%Y-%m-%d %I:30 %p", "%Y.%m.%d %H:30"])
+def test_a_date_that_starts_with_its_year_may_have_any_usual_time(saved, form):
+    moments = DAYS + pd.to_timedelta(FRAME.area % 24, "h")
+    path = saved(FRAME.assign(rooms=[each.strftime(form).format(each.hour) for each in moments]))
+    days = column_values(read(path).schema, read_source(path))[0]
+    expected = (moments + pd.Timedelta("30min") - pd.Timestamp(0)) / pd.Timedelta("1D")
+    np.testing.assert_allclose(days, expected, atol=1e-6, rtol=0)
+
+
+def test_a_date_that_a_run_could_not_read_stays_missing_when_it_is_verified(saved):
+    dates = DAYS.dt.strftime("%Y-%m-%d")
+    certified = read(saved(FRAME.assign(rooms=["", *dates[1:]])))
+    path = saved(FRAME.assign(rooms=["17.06.1980", *dates[1:]]))
+    np.testing.assert_array_equal(read_again(certified.schema, path)[0].x, certified.x)
