@@ -136,7 +136,16 @@ def _network_and_features(
     # A list or tuple may hold the features of several encoders, of which the prior names one.
     check_same_encoder(prior.pretrained, model, None if isinstance(x, list | tuple) else x)
     features = _stacked_rows(x) if holds_tracers(x) else checked_inputs(x)
-    network = trace(model, params, example_of(features), prior.frozen, exact=True)
+    try:
+        network = trace(model, params, example_of(features), prior.frozen, exact=True)
+    except InputError as error:
+        if not isinstance(x, list | tuple):
+            raise
+        reading = "one array, with an item for each row" if is_one_array(x, None) else "a pytree of inputs"
+        raise InputError(
+            f"{str(error).rstrip('.')}. The {type(x).__name__} was read as {reading}. "
+            "Give rows as one array, and several inputs as a tuple of arrays."
+        ) from error
     check_outputs(network, risk)
     if not is_compiled:
         check_network(model, prior, params, network, features)

@@ -51,6 +51,11 @@ def test_a_list_of_rows_is_one_array(run, data):
         np.testing.assert_array_equal(nv.predict(SMALL, run.posterior, rows, key=KEY), expected)
 
 
+def test_a_tuple_of_rows_is_refused_with_how_it_was_read(run, data):
+    with pytest.raises(nv.InputError, match="tuple was read as a pytree"):
+        nv.predict(SMALL, run.posterior, tuple(data[0][:3]), key=KEY)
+
+
 def test_predictions_err_as_often_as_the_certificate_says_and_follow_their_key(run, data):
     x, y = data
     by_seed = np.array([nv.predict(SMALL, run.posterior, x, key=jax.random.key(seed)) for seed in range(20)])
