@@ -49,7 +49,13 @@ def agreement(name: str, ours: float, stated: float, tolerance: float = 1e-12) -
 
 
 def counted_again(stated: Figures, counts: Sequence[Count], *expected: Sequence[float]) -> Check:
-    """Compare ordinary networks' losses with the stated ones, and each one's with each `expected` list."""
+    """Compare ordinary networks' losses with the stated ones.
+
+    Args:
+        stated: The certificate.
+        counts: What was measured again, for each network.
+        expected: Further lists, each with a total loss for each network, which must agree too.
+    """
     members = len(counts)
     allowed = tolerance(stated, stated.n)
     errors = [count.errors for count in counts]
@@ -97,13 +103,14 @@ class _Estimate(NamedTuple):
 
 def sampled_again(stated: Figures, fresh: Count) -> Check:
     """Compare fresh Monte Carlo trials with the stated ones. They agree if their intervals meet."""
+    # A comparison can fail by either end of two intervals. Each class has one, as do the total and the cap.
     level = FALSE_ALARM / 4 / (2 + len(stated.classes))
     detail = (
         f"{figure(stated, fresh.rate)} in {fresh.trials:,} fresh trials, "
         f"against {figure(stated, stated.empirical_error)} stated"
     )
     for name, (then, now) in _side_figures(stated.count, fresh).items():
-        if abs(then.rate - now.rate) > _reach(then, now, level):
+        if abs(then.rate - now.rate) > _allowed_gap(then, now, level):
             return Check("Error", False, f"{detail}; {name} has {now.rate:.5f}, not {then.rate:.5f}")
     if stated.bounded.by_class:
         # A balanced error's trials are not alike in weight, so it is judged by its classes alone.
@@ -111,7 +118,7 @@ def sampled_again(stated: Figures, fresh: Count) -> Check:
 
     then = _Estimate(stated.count.rate / stated.maximum, stated.trials)
     now = _Estimate(fresh.rate / stated.maximum, fresh.trials)
-    allowed = stated.maximum * _reach(then, now, level)
+    allowed = stated.maximum * _allowed_gap(then, now, level)
     agree = abs(fresh.rate - stated.empirical_error) <= allowed
     return Check("Error", agree, f"{detail}; the tolerance is {figure(stated, allowed)}")
 
@@ -133,7 +140,7 @@ def _side_figures(stated: Count, fresh: Count) -> dict[str, tuple[_Estimate, _Es
     return pairs
 
 
-def _reach(first: _Estimate, second: _Estimate, level: float) -> float:
+def _allowed_gap(first: _Estimate, second: _Estimate, level: float) -> float:
     """The distance between two estimates at which their confidence intervals just meet."""
 
     def upwards(rate: float, trials: int) -> float:

@@ -54,13 +54,14 @@ class Identity(NamedTuple):
         return Traced.of(function, *arguments).identity
 
     def cache_key(self) -> Hashable:
-        """A key that only programs which certainly compute the same have in common."""
-        return secrets.token_hex(32) if self.opaque else self.digest, self.outputs
+        """A key that only certainly equal programs share. An opaque program gets a random one."""
+        digest = secrets.token_hex(32) if self.opaque else self.digest
+        return digest, self.outputs
 
 
 @dataclass(frozen=True)
 class Keyed:
-    """A function that equals any other with the same key, and as a static argument shares compiled code."""
+    """A function that is compared by its `key`, so `jit` reuses compiled code for any with an equal key."""
 
     function: Callable[..., Any] = field(compare=False)
     key: Hashable
@@ -197,6 +198,7 @@ def _is_global(function: Any) -> bool:
 def _known_primitives() -> frozenset[Primitive]:
     """JAX's own primitives, without those that call other code. A user's may have the same name as one."""
 
+    # JAX does not export a few primitives, for keys and platforms. Tracing this function finds them.
     def use_the_unexported(bits: jax.Array) -> Any:
         key = jax.random.clone(jax.random.wrap_key_data(bits, impl="threefry2x32"))
         return jax.lax.platform_dependent(jax.random.key_data(key), cpu=jnp.asarray, default=jnp.asarray)

@@ -34,7 +34,7 @@ from nonvacuous.wording.summary import nats_in_words
 
 DEFAULT_DRAWS = 10
 MAX_DRAWS = 1000
-# Another machine may round the same draw differently, by this part of a leaf's length.
+# Another machine may round the same draw differently, by this fraction of a leaf's Euclidean norm.
 _ROUNDING = 1e-5
 
 
@@ -164,7 +164,9 @@ class Drawn(Kind):
             yield Check("Draw", True, "the stored weights are those that the seed draws")
         else:
             yield Check("Draw", False, "the stored weights are not those that the seed draws")
-        for number, (draw, theirs) in enumerate(zip(draws, stated.details.get("kl", ()), strict=False)):
+        # Only a vote lists its members' figures.
+        of_members = stated.details.get("kl", ())
+        for number, (draw, theirs) in enumerate(zip(draws, of_members, strict=False)):
             check = agreement(f"KL of member {number}", draw.log_ratio, theirs, 1e-9)
             if not check.passed:
                 yield check
@@ -172,7 +174,7 @@ class Drawn(Kind):
 
     def check_error(self, stated: Figures, subject: Any, on: Evaluation) -> Check:
         counts = [on.measured(params) for params in subject.networks]
-        # The bound is the true draw's, so what passes for its rounding must not have lowered the error.
+        # The theorem is about the exact draw. If the stored one is rounded, the two must err alike.
         of_true_draws = []
         draws = self._drawn_again(stated, subject.posterior)
         for draw, stored, count in zip(draws, subject.networks, counts, strict=True):

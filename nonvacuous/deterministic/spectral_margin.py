@@ -67,7 +67,7 @@ def margin(
         radius: No input that the network can ever meet is longer. It must be known beforehand, and not be
             read from the examples: for 784 pixels between 0 and 1 it is 28.
         gamma: The margin γ, which is rounded to a charged grid. By default, the one with the least bound.
-        candidates: Among how many models, listed beforehand, this one was picked with the help of the data.
+        candidates: K, if you compare K models on the data, from a list that you fixed beforehand.
         delta: δ, the probability that the certificate is false.
         risk: One that counts mistakes: the error, one class's, or the balanced error.
         groups: Each row's group, such as its patient, if only the groups are independent.

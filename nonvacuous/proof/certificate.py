@@ -32,6 +32,7 @@ from nonvacuous.wording.summary import VOID, guarantee_of, printed
 # Above all that float32 weights can give, but low enough that no arithmetic on a figure overflows.
 LARGEST = 1e300
 
+# The ranges that a stored figure must lie in.
 Whole = Annotated[int, Meta(ge=0, le=2**53)]
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 Signed = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
@@ -187,7 +188,7 @@ def holdout_inequality(risk: Risk, unit: Unit) -> Inequality:
 
 
 class Parts(NamedTuple):
-    """What gives a certificate's figures their meaning. The family of distributions is the prior's."""
+    """The objects that a certificate names. Its JSON has only their names and settings."""
 
     kind: Kind
     inequality: Inequality

@@ -50,7 +50,7 @@ from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.wording.explanation import stochastic_advice, stochastic_terms
 from nonvacuous.wording.summary import SAMPLERS, stochastic_rows
 
-# As many as Dziugaite and Roy (2017) draw.
+# The number of trials in Dziugaite and Roy (2017).
 DEFAULT_TRIALS = 150_000
 
 
@@ -354,7 +354,7 @@ def certify_as(
     with ThreadPoolExecutor(1) as worker:
         hashing = worker.submit(_data_hashes, sample)
         if isinstance(examples.x, IndexedDataset):
-            # A user's dataset may not bear two readers at once.
+            # A user's dataset may not be thread-safe, so the hashing must end first.
             hashing.result()
         measurement = kind.measure(evaluation)
 
@@ -377,7 +377,7 @@ def bound_sample(prior: Prior, examples: Examples, risk: Risk, groups: Any) -> S
 
 
 class _DataHashes(NamedTuple):
-    """The hash of all the data; and that of each row, if the certificate could serve as a surrogate's."""
+    """The hash of all the data; and that of each row, if `disagreement` could build on the certificate."""
 
     whole: str
     rows: RowHashes | None
@@ -400,7 +400,7 @@ class _Provenance(NamedTuple):
 
 
 def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _Provenance) -> Certificate:
-    """A certificate with all its figures, and as yet the trivial bound."""
+    """A certificate with all its figures. Its bound is a placeholder, which `certify_as` replaces."""
     prior = on.prior
     details = _as_json(measured.details)
     posterior = posterior_of(measured.subject)
@@ -452,7 +452,13 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
 
 
 class Baselines(NamedTuple):
-    """The total loss of the best constant answer, and of a learnt prior's own network; and each class's."""
+    """What a certificate is compared with.
+
+    Attributes:
+        guessing_errors: The total loss of the best constant answer.
+        holdout_errors: The total loss of a learnt prior's own network.
+        classes: Each class's counts, with that network's errors on the class.
+    """
 
     guessing_errors: float | None
     holdout_errors: float | None

@@ -37,7 +37,7 @@ class Count(NamedTuple):
         errors: Their sum. It is a whole number if it counts mistakes on independent rows.
         trials: How many there were.
         classes: For a classifier, each class's mistakes.
-        capped: For any other model, the share of the rows that lost the most.
+        capped: For any other model, the share of the rows whose loss reached the maximum.
     """
 
     errors: float
@@ -51,7 +51,7 @@ class Count(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """For each row: its loss, its mistakes and how often it lost the most, added up over its `passes`."""
+    """For each row, totals over its `passes`: its loss, its mistakes, and how often the loss was capped."""
 
     losses: NDArray[np.float64]
     mistakes: NDArray[np.float64]
@@ -85,7 +85,7 @@ class Sample(NamedTuple):
 
     @property
     def n(self) -> int:
-        """How many independent units those rows belong to."""
+        """The n of the bound: how many independent units the `counted` rows belong to."""
         return unit_count(self.groups, self.counted)
 
     def added_up(self, sums: Sums, outputs: int) -> Count:

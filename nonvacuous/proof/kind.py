@@ -141,7 +141,8 @@ class Kind(ABC):
     """Which predictor is certified: how it is measured, bounded, rechecked, used and described.
 
     A subclass sets `name` and `inequalities`, and defines `measure`, `selection_cost` and `check_kl`. Its
-    fields are options for `measure` alone: every other method reads the stated figures.
+    fields are options for `measure` alone. Every other method reads `stated`, the figures that a certificate
+    states, so that it works on a stored one too. The argument `on` holds the model and the examples.
 
     Attributes:
         name: What the certificate calls it.

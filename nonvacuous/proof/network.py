@@ -41,8 +41,9 @@ PRODUCTS = ("dot_general", "conv_general_dilated")
 RESHAPES = ("reshape", "squeeze", "slice", "broadcast_in_dim")
 _HIGHEST = (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST)
 # The size of the batch on which a model is compared with its trace.
-_ROWS = 7
-_TIMES_THE_WEIGHTS = 3
+_TEST_ROWS = 7
+# A chunk's activations may always take this many times the memory of the weights.
+_ACTIVATIONS_PER_WEIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class Network:
         types = [jax.typeof(value) for value in constants(self.program)]
         return any(each.size > 1 and jnp.issubdtype(each.dtype, jnp.floating) for each in types)
 
-    # What it costs to run
+    # What it costs to run. These only set the size of a chunk.
 
     @property
     def convolves(self) -> bool:
@@ -135,19 +136,19 @@ class Network:
         return _size(_results(self.program))
 
     def fixed_activations(self, free: Collection[int]) -> int:
-        """How many of those depend on none of these leaves, and so serve all of an example's trials."""
+        """How many activations depend on no `free` leaf, and so are computed once for all the trials."""
         jaxpr = self.program.jaxpr
         drawn = Graph(jaxpr, free).random
         fixed = [equation for equation in jaxpr.eqns if drawn.isdisjoint(equation.outvars)]
         return _size(_results(jaxpr.replace(eqns=fixed)))
 
     def rows_within(self, floats: int) -> int:
-        """How many examples' activations fit in so many numbers, or in a few times its weights' memory.
+        """How many examples to run at once, if their activations may take `floats` numbers.
 
-        With fewer, a large network would spend its time reading its weights.
+        A large network gets more than that, or it would spend its time reading its weights.
         """
         weights = sum(each.aval.size for each in self.program.jaxpr.invars[: self.parameters])
-        budget = max(floats, _TIMES_THE_WEIGHTS * weights)
+        budget = max(floats, _ACTIVATIONS_PER_WEIGHT * weights)
         return max(1, budget // max(1, self.activations, self.features))
 
 
@@ -210,7 +211,7 @@ def trace(model: Model, params: Params, example: Any, frozen: Collection[int], *
         return apply(params, jax.tree.map(lambda leaf: leaf[None], example))
 
     with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
-        with _naming_the_fault(example):
+        with _model_errors_explained(example):
             nested, logits = jax.make_jaxpr(forward, return_shape=True)(*shapes)
         _check_logits(logits)
         program = jax.make_jaxpr(lambda *each: run_inlined(nested, each, exact=exact))(*shapes)
@@ -240,7 +241,7 @@ def run_inlined(program: Any, arguments: Sequence[Any], *, exact: bool) -> list[
 
 
 def _identity_with_gradient(program: Any, free: Sequence[int]) -> Identity:
-    """Identify a program by its gradient too: two with the same values may have other custom derivatives."""
+    """A program's identity for training. It covers the gradient, as custom derivatives may differ."""
     if not any(has_derivative_rule(equation) for equation in equations(program)):
         return Identity.of(program)
     shapes = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in program.jaxpr.invars]
@@ -264,7 +265,7 @@ def check_network(model: Model, prior: Prior, params: Params, network: Network, 
     For a posterior, pass one draw: a mean of zeros could hide a difference.
     """
     model = module_of(model)
-    x = taken(features, np.linspace(0, row_count(features) - 1, _ROWS).astype(int))
+    x = taken(features, np.linspace(0, row_count(features) - 1, _TEST_ROWS).astype(int))
     if draws_its_own_noise(model, params, jax.device_put(x)):
         raise InputError(
             "The model draws random numbers of its own when it predicts, and one draw would be certified for "
@@ -277,7 +278,7 @@ def check_network(model: Model, prior: Prior, params: Params, network: Network, 
     others = [_as_a_batch(model, params, x, mapped.shape)]
     if network.identity.opaque:
         # Under `vmap`, a callback or a custom batching rule may be handed all the rows at once.
-        rows = [jax.tree.map(operator.itemgetter(row), x) for row in range(_ROWS)]
+        rows = [jax.tree.map(operator.itemgetter(row), x) for row in range(_TEST_ROWS)]
         others.append(np.stack([network.logits(leaves, row) for row in rows]))
 
     # Each output has a scale of its own, or one class masked by −1e9 would excuse all the others.
@@ -286,8 +287,9 @@ def check_network(model: Model, prior: Prior, params: Params, network: Network, 
     tolerance = 0.1 if any(dtype in (jnp.bfloat16, jnp.float16) for dtype in dtypes) else 1e-3
     if not np.allclose(others, mapped, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
         raise InputError(
-            f"The model gives an example other logits in a batch of {_ROWS} than alone, as batch statistics "
-            "or randomness of its own do. Each prediction must depend on the weights and one example alone."
+            f"The model gives an example other logits in a batch of {_TEST_ROWS} than alone, as batch "
+            "statistics or randomness of its own do. Each prediction must depend on the weights and one "
+            "example alone."
         )
 
 
@@ -303,7 +305,8 @@ def _as_a_batch(model: Model, params: Params, x: Batch, shape: tuple[int, ...]) 
             (logits,) = run_inlined(program, jax.device_put(jax.tree.leaves((params, x))), exact=True)
         return np.asarray(logits, np.float32).reshape(shape)
     except Exception as error:
-        raise InputError(f"The model cannot be applied to a batch of {_ROWS}: {first_line(error)}") from error
+        cause = first_line(error)
+        raise InputError(f"The model cannot be applied to a batch of {_TEST_ROWS}: {cause}") from error
 
 
 def _check_frozen(model: Model, prior: Prior) -> None:
@@ -352,7 +355,7 @@ def _check_logits(logits: Any) -> None:
 
 
 @contextlib.contextmanager
-def _naming_the_fault(example: Any) -> Iterator[None]:
+def _model_errors_explained(example: Any) -> Iterator[None]:
     """Turn an error in the user's model into an `InputError` that says what was tried."""
     try:
         yield

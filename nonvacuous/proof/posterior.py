@@ -34,7 +34,7 @@ from nonvacuous.proof.prior import Prior
 LOG_RATIO_LIMIT = 60.0
 # A basis stored in float32 is orthonormal to about 1e-7.
 _ORTHOGONALITY = 1e-6
-# Both it and its reciprocal are normal float32 numbers.
+# The largest factor by which `moments` rescales its inputs. It and its reciprocal are normal float32 numbers.
 _MAX_SCALE = 2.0**120
 
 
@@ -97,7 +97,7 @@ class Block:
         log_ratio = np.asarray(self.log_ratio, np.float64)
         of_means = np.sum(shift**2)
         of_variances = np.sum(np.maximum(np.expm1(log_ratio) - log_ratio, 0))
-        # The sums may round down by a part of themselves, and each difference by a part of its ρ.
+        # The factor covers the rounding of the sums. The last term covers cancellation in expm1(ρ) − ρ.
         return float((of_means + of_variances) / 2 * (1 + 1e-13) + 1e-15 * np.sum(np.abs(log_ratio)))
 
     @property
@@ -237,7 +237,7 @@ class Posterior:
         return self.prior.family.kl_share(block.shift) * block.kl()
 
     def grid_index(self) -> Any:
-        """The place of λ on the prior's grid, which is charged. A λ between two places is refused."""
+        """The position of λ on the prior's grid. A λ that is not exactly on the grid is refused."""
         value = np.asarray(self.prior_log_variance)
         grid = self.prior.grid
         well_formed = value.shape == self.prior.family.variances and value.dtype == np.float32
@@ -352,7 +352,10 @@ class Posterior:
         return [changed.get(position, leaf) for position, leaf in enumerate(jax.tree.leaves(self.prior.mean))]
 
     def regrouped(self, slots: Iterable[Slot]) -> Posterior:
-        """The same distribution, with one block for each slot whose leaves now have a diagonal block each."""
+        """The same distribution, with a kernel's and its bias's diagonal blocks merged for each given slot.
+
+        Local reparameterisation needs a dense layer to be one block.
+        """
         blocks = {block.slot: block for block in self.blocks}
         for slot in slots:
             if all(Slot(leaf) in blocks and blocks[Slot(leaf)].basis is None for leaf in slot.leaves):
@@ -364,7 +367,7 @@ class Posterior:
 
 
 def checked_posterior(posterior: object) -> Posterior:
-    """Refuse what is no posterior, or is one that cannot be certified."""
+    """Refuse anything but a `Posterior` that passes its `check`."""
     if not isinstance(posterior, Posterior):
         raise InputError(
             f"posterior must come from fit or objective.posterior, not be a {type(posterior).__name__}."

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from nonvacuous.training.learning import Augment
 
 GridIndex = int | list[int]
-"""The place of a variance on the grid; for a structured prior, one for each layer."""
+"""The position of a variance on the grid; for a structured prior, one for each layer."""
 
 
 @jax.tree_util.register_dataclass
@@ -59,12 +59,12 @@ class Prior:
         origin: Where the mean came from, before any learning: a Linen "module", another initialising
             "function", or weights that the user "declared". The margin bound's is "zero", and the network
             that `disagreement` certifies is "trained".
-        candidates: Among how many priors or models, listed beforehand, this one is picked with the help
-            of the data. The certificate is charged for it, so the best of their certificates holds.
+        candidates: K, if you compare K priors or models on the data, from a list that you fixed beforehand.
+            The certificate is charged ln K, so you may report the best of them.
         frozen: The positions, in `jax.tree.leaves(mean)`, of the leaves that get no noise and no training.
         member: Its place in a declared `SearchSpace`, if `candidates` was counted from one.
         pretrained: The checkpoint that its frozen weights or its features come from, if any.
-        family: The form of the distribution. It gives the next three.
+        family: The form of the distribution. `layers`, `scales` and `dropout` are read from it.
         layers: Those of a structured prior; None for an isotropic one.
         scales: For an implicit prior, a factor on each weight's standard deviation, by its leaf's position.
         dropout: The probability that each of a kernel's weights is set to 0.
@@ -114,8 +114,8 @@ class Prior:
                 has a variance of its own.
             grid: The variances that training may choose among. By default from e⁻¹⁶ to about e⁴, or with
                 a structure from e⁻¹⁰ to about e¹⁰.
-            candidates: Among how many priors or models, listed beforehand, this one is picked with the help
-                of the data; or its member of a `SearchSpace`, which is then counted. It is charged.
+            candidates: K, if you compare K priors or models on the data, from a list that you fixed
+                beforehand. The certificate is charged ln K. Or a member of a `SearchSpace`, which gives K.
             pretrained: An encoder's `pretraining`, if the features or the weights come from it. The
                 certificate then names the checkpoint, and assumes that it never saw the examples.
 
@@ -152,8 +152,8 @@ class Prior:
                 function of a path.
             structure: A `Taper` for any of the layers, by name. With it, each layer has its own variance.
             grid: The variances that training may choose among.
-            candidates: Among how many priors or models this one is picked with the help of the data; or its
-                member of a `SearchSpace`.
+            candidates: K, if you compare K priors or models on the data, from a list that you fixed
+                beforehand. The certificate is charged ln K. Or a member of a `SearchSpace`, which gives K.
             pretrained: An encoder's `pretraining`, if the features or the weights come from it.
 
         Returns:
@@ -291,7 +291,7 @@ class Prior:
     # The seal
 
     def resealed(self, **changes: Any) -> Self:
-        """Change some fields, and seal the result. Only functions that make one prior from another may."""
+        """Change some fields, and seal the result. The caller vouches that they saw no row of the bound."""
         prior = replace(self, **changes)
         if not isinstance(prior.grid, VarianceGrid):
             raise InputError(f"grid must be a VarianceGrid, not {prior.grid!r}.")
@@ -333,7 +333,10 @@ class Prior:
         return rows
 
     def selection_cost(self, index: int | Sequence[int]) -> float:
-        """The nats of the union bound for the grid's variance `index`, or one for each layer, rounded up."""
+        """C, the nats that the union bound charges for this prior, rounded up.
+
+        `index` is the position of λ on the grid. A structured prior has one for each layer.
+        """
         of_variances = math.fsum(self.grid.cost(each) for each in np.ravel(index).tolist())
         return (of_variances + self.fixed_cost) * (1 + 1e-14)
 
@@ -370,7 +373,7 @@ class Prior:
 
 
 def check_prior(prior: object, name: str = "prior") -> None:
-    """Refuse what is no prior, or is one that was changed after it was sealed."""
+    """Refuse anything but a `Prior` that is unchanged since it was sealed."""
     if not isinstance(prior, Prior):
         raise InputError(
             f"{name} must come from Prior.at_init, Prior.declared or Prior.learn, "

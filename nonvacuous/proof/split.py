@@ -74,7 +74,7 @@ class Split:
         return _PLURALS[self.unit]
 
     def carried_to(self, examples: Examples, groups: Groups) -> Self:
-        """The same split, of a copy of its examples that has another hash, as rounding gives it."""
+        """The same split, for the same examples rounded differently. Only a partial `verify` uses it."""
         return replace(self, data=_from_hex(_hash(examples, groups)))
 
     def describe(self) -> dict[str, Any]:

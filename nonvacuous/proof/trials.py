@@ -29,13 +29,16 @@ from nonvacuous.proof.sampler import Sampler
 from nonvacuous.risks.risk import Risk, Targets, float32_above
 from nonvacuous.risks.zero_one import ERROR, mistakes
 
-# Under one class's error the other classes are only shown, and get about so many trials.
-_TRIALS_ONLY_SHOWN = 20_000
-_STAGE = "Monte Carlo"
+# When one class's error is certified, the other classes' errors are only displayed. They share these trials.
+_UNCERTIFIED_TRIALS = 20_000
+_PROGRESS_STAGE = "Monte Carlo"
 
 
 class Scores(NamedTuple):
-    """A chunk's losses, mistakes and capped losses. Each has a column for each row, which is to be summed."""
+    """A chunk's losses, its mistakes, and how often the loss reached its maximum.
+
+    Each array has one column for each example. The host sums the columns.
+    """
 
     losses: jax.Array
     mistakes: jax.Array
@@ -43,7 +46,7 @@ class Scores(NamedTuple):
 
 
 Scorer = Callable[[jax.Array, jax.Array, jax.Array], Scores]
-"""(logits for some passes, targets, which of those passes count) → their scores."""
+"""(logits for several passes, targets, which passes are real and not padding) → their scores."""
 
 
 def count_errors(
@@ -55,7 +58,7 @@ def count_errors(
     devices: Devices,
     progress: Progress = silent,
 ) -> Count:
-    """Measure a stochastic network by at least so many Monte Carlo trials."""
+    """Measure a stochastic network by whole passes, which make at least `trials` Monte Carlo trials."""
     check_count("trials", trials)
     check_progress(progress)
     outputs = sampler.network.outputs
@@ -65,14 +68,14 @@ def count_errors(
     sums = np.zeros((len(Scores._fields), len(sample.rows)))
     total = int(passes.sum())
     done = 0
-    lost = 0.0
-    progress(Update(_STAGE, done, total, {}))
-    for call in _one_late(calls):
-        added = _on_host(call.scores, len(call.places))
-        sums[:, call.places] += added
-        done += call.passes * len(call.places)
-        lost += float(added[0].sum())
-        progress(Update(_STAGE, done, total, {"error": lost / done}))
+    total_loss = 0.0
+    progress(Update(_PROGRESS_STAGE, done, total, {}))
+    for call in _prefetched(calls):
+        added = _on_host(call.scores, len(call.positions))
+        sums[:, call.positions] += added
+        done += call.passes * len(call.positions)
+        total_loss += float(added[0].sum())
+        progress(Update(_PROGRESS_STAGE, done, total, {"error": total_loss / done}))
     losses, wrong, capped = sums
     return sample.added_up(Sums(losses, wrong, capped, passes), outputs)
 
@@ -87,14 +90,15 @@ def _planned_passes(sample: Sample, trials: int, outputs: int) -> NDArray[np.int
         return np.asarray(by_class[np.maximum(sample.targets, 0)])
     passes = divided_up(trials, sample.n)
     is_counted = sample.risk.counted(sample.targets)
-    only_shown = max(1, int(np.sum(~is_counted)))
-    return np.where(is_counted, passes, min(passes, divided_up(_TRIALS_ONLY_SHOWN, only_shown)))
+    other_rows = max(1, int(np.sum(~is_counted)))
+    other_passes = min(passes, divided_up(_UNCERTIFIED_TRIALS, other_rows))
+    return np.where(is_counted, passes, other_passes)
 
 
 class _Call(NamedTuple):
-    """What one compiled call scored: so many `passes` over the sample's rows at these `places`."""
+    """What one compiled call scored: a number of `passes` over the rows `sample.rows[positions]`."""
 
-    places: Rows
+    positions: Rows
     passes: int
     scores: Scores
 
@@ -107,29 +111,35 @@ def _calls(
     key: jax.Array,
     devices: Devices,
 ) -> Iterator[_Call]:
-    """Score each row as often as was planned. No two calls have the same stage and place, and so noise."""
+    """Score each row as often as was planned.
+
+    Each call's key has its stage, its call number and its chunk number folded in, so no two share noise.
+    """
     score = scorer(sample, sampler.network.outputs)
     posterior = devices.replicate(posterior)
     # The rows that get equally many passes are a stage. Most risks have just one.
     for stage, passes in enumerate(np.unique(planned).tolist()):
-        places = np.flatnonzero(planned == passes)
-        # Stages count down from 2³², and places up from 0, so the keys that they fold in differ.
-        stage_key = devices.replicate(jax.random.fold_in(key, np.uint32(2**32 - stage)) if stage else key)
-        together, max_rows = chunk_shape(sampler, posterior, passes, devices.platform)
-        size = devices.count * even_share(divided_up(len(places), devices.count), max_rows)
+        positions = np.flatnonzero(planned == passes)
+        # Stages count down from 2³², and calls up from 0, so a stage's key is never a call's.
+        stage_key = jax.random.fold_in(key, np.uint32(2**32 - stage)) if stage else key
+        stage_key = devices.replicate(stage_key)
+        passes_at_once, max_rows = chunk_shape(sampler, posterior, passes, devices.platform)
+        rows_per_device = divided_up(len(positions), devices.count)
+        size = devices.count * even_share(rows_per_device, max_rows)
 
-        for chunk_number, chunk in enumerate(chunks(sample.examples, sample.rows[places], size)):
+        for chunk_number, chunk in enumerate(chunks(sample.examples, sample.rows[positions], size)):
             x, y = devices.shard((chunk.x, chunk.y))
-            chunk_places = places[chunk_number * size :][: chunk.real]
-            for call_number, first_pass in enumerate(range(0, passes, together)):
-                counted = np.arange(first_pass, first_pass + together) < passes
-                place = (call_number, chunk_number)
-                scores = chunk_scores(sampler, score, devices, posterior, x, y, counted, stage_key, place)
-                yield _Call(chunk_places, int(counted.sum()), scores)
+            chunk_positions = positions[chunk_number * size :][: chunk.real]
+            for call_number, first_pass in enumerate(range(0, passes, passes_at_once)):
+                # The last call is padded with passes that do not count, so that all calls have one shape.
+                is_real = np.arange(first_pass, first_pass + passes_at_once) < passes
+                call_id = (call_number, chunk_number)
+                scores = chunk_scores(sampler, score, devices, posterior, x, y, is_real, stage_key, call_id)
+                yield _Call(chunk_positions, int(is_real.sum()), scores)
 
 
-def _one_late(calls: Iterator[_Call]) -> Iterator[_Call]:
-    """Give each call once the next has started, which keeps the device busy while the host adds up."""
+def _prefetched(calls: Iterator[_Call]) -> Iterator[_Call]:
+    """Yield each call once the next has started, which keeps the device busy while the host adds up."""
     for call, _ in itertools.pairwise(itertools.chain(calls, [None])):
         assert call is not None
         yield call
@@ -143,15 +153,15 @@ def chunk_scores(
     posterior: Posterior,
     x: Batch,
     y: jax.Array,
-    counted: jax.Array,
+    is_real: jax.Array,
     key: jax.Array,
-    place: tuple[int, int],
+    call_id: tuple[int, int],
 ) -> Scores:
-    """Score the passes marked `counted`. Each `place`, a pair of numbers, has noise of its own."""
-    for number in place:
+    """Make one pass for each entry of `is_real`, and score the real ones. Each `call_id` has fresh noise."""
+    for number in call_id:
         key = jax.random.fold_in(key, number)
-    logits = sampler.independent(posterior, x, key, len(counted))
-    return devices.whole(score(logits, y, counted))
+    logits = sampler.independent(posterior, x, key, len(is_real))
+    return devices.whole(score(logits, y, is_real))
 
 
 def plain_count(network: Network, params: Params, sample: Sample) -> Count:
@@ -177,7 +187,7 @@ def _plain_scores(
 
 
 def scorer(sample: Sample, outputs: int) -> Scorer:
-    """The sample's scoring function, which equals another only if the two certainly compute the same."""
+    """The sample's scoring function. Two share compiled code only if they certainly compute the same."""
     risk = ERROR if sample.risk.zero_one else sample.risk
     if not risk.own:
         return Keyed(functools.partial(_scores, risk, row_by_row=False), risk)
@@ -188,12 +198,15 @@ def scorer(sample: Sample, outputs: int) -> Scorer:
 
 
 def _scores(
-    risk: Risk, logits: jax.Array, targets: jax.Array, counted: jax.Array, *, row_by_row: bool
+    risk: Risk, logits: jax.Array, targets: jax.Array, is_real: jax.Array, *, row_by_row: bool
 ) -> Scores:
-    """Only whole numbers are added up here. The host adds the others, in float64."""
+    """Score logits of shape (passes, examples, outputs).
+
+    Counts are summed over the passes here, as integers. Other losses are left for the host to sum in float64.
+    """
 
     def how_often(events: jax.Array) -> jax.Array:
-        return jnp.sum(events & counted[:, None], axis=0, dtype=jnp.int32, keepdims=True)
+        return jnp.sum(events & is_real[:, None], axis=0, dtype=jnp.int32, keepdims=True)
 
     def of_row(row: tuple[jax.Array, jax.Array]) -> jax.Array:
         outputs, target = row
@@ -208,7 +221,7 @@ def _scores(
     else:
         losses = jax.vmap(risk.clipped, (0, None))(logits, targets)
     at_cap = how_often(losses == float32_above(risk.maximum))
-    return Scores(jnp.where(counted[:, None], losses, 0), wrong, at_cap)
+    return Scores(jnp.where(is_real[:, None], losses, 0), wrong, at_cap)
 
 
 def _on_host(scores: Scores, real: int) -> NDArray[np.float64]:

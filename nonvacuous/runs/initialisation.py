@@ -19,9 +19,9 @@ from nonvacuous.models.registry import initial_params
 from nonvacuous.proof.prior import Prior
 from nonvacuous.run import Run
 
-# A difference of less than this part of an array's length may be rounding.
+# A difference of less than this fraction of an array's Euclidean norm may be rounding.
 _ROUNDING = 1e-4
-# A user's module is run on an example of the stated shape. A larger one needs the data to bear it out.
+# A user's module is run on an example of the stated shape. A larger shape is taken only from the data.
 _MAX_STATED_SIZE = 1 << 20
 
 

@@ -37,7 +37,7 @@ from nonvacuous.training.checkpoint import refuse_other_settings, stored_header
 
 _SETTINGS = "settings.json"
 _LOCK = "run.lock"
-# Lists the run's files while they are moved into place, so that those left by a kill are known to be ours.
+# Lists the run's files while they are moved into place. If the process is killed, the next may delete them.
 _SAVING = "saving"
 _STAGES = ("prior", "sgd", "pac-bayes-training")
 _CHECKPOINTS = [f"{stage}.safetensors" for stage in _STAGES]

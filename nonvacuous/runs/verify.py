@@ -1,8 +1,8 @@
 """Verifying a run folder: each figure that it states is computed again.
 
 The checks go from the JSON files (`arithmetic_checks`), through the stored arrays, to the model and the
-data. A figure that comes out equal passes. One that is only close, or whose check cannot run, leaves the run
-verified in part. Any other fails.
+data. A figure passes if it comes out within its tolerance, and otherwise fails. The run is verified only in
+part if a check cannot run, or if its prior or its pretrained features agree only up to rounding.
 """
 
 from __future__ import annotations
@@ -181,7 +181,10 @@ class _Opened(NamedTuple):
 
 
 def _checks(outline: Outline, given: _Given) -> tuple[list[Check], _Opened | None]:
-    """Make every check that one folder allows. Also returns the run, if they got as far as its model."""
+    """Make every check that one folder allows.
+
+    It also returns the opened run, or None if the checks stopped before they needed the model.
+    """
     stated = outline.certificate
     check_same_encoder(outline.prior.pretrained, given.model, given.data)
 
@@ -232,7 +235,7 @@ def _checks_with_surrogate(
         seen = None if opened.data is None else row_hashes(opened.data[0])
         kind = Disagreement(Surrogate(opened.run, opened.model, seen))
         outline = replace(outline, certificate=replace(stated, parts=stated.parts._replace(kind=kind)))
-    if _is_a_place(unlabelled):
+    if _is_on_disk(unlabelled):
         unlabelled = find_unlabelled(stated, unlabelled)
     inputs = None if unlabelled is None else as_certified(unlabelled, stated)
     second, _ = _checks(outline, replace(given, data=inputs, groups=None, backbone=None))
@@ -314,8 +317,9 @@ def _split(stated: Certificate, split: Split) -> Check:
     """Check n against a learnt prior's split. The learning is not repeated, so it stays an assumption."""
     risk = stated.parts.risk
     left = split.total - split.size
-    # A risk that is taken over one class has only that class's examples.
-    n_fits = stated.n == left or (stated.n < left and risk.trained != risk)
+    # Only one class's error is trained as another risk. Its n counts just that class's examples.
+    is_of_one_class = risk.trained != risk
+    n_fits = stated.n == left or (stated.n < left and is_of_one_class)
     classes_fit = all(each["n"] <= left for each in stated.classes)
     # The split hashes labels that are no classes in a form of its own, so those need the data itself.
     data_fits = split.describe()["data"] == stated.hashes["data"] or not risk.classifies
@@ -370,7 +374,7 @@ def _checks_from(method: str, result: Any) -> list[Check]:
 
 def _examples(run: Run, given: _Given) -> tuple[tuple[Features, Any] | None, Any]:
     """The examples and their groups, as they were given or as they are found on disk."""
-    if not _is_a_place(given.data):
+    if not _is_on_disk(given.data):
         return checked_data(data_in_order(given.data, run.certificate.columns)), given.groups
     data, groups = find_examples(run, given.data)
     if given.groups is not None:
@@ -408,7 +412,9 @@ def _on_the_data(opened: _Opened, given: _Given) -> list[Check]:
     these = f"these {rows:,} examples" if groups is None else f"these {rows:,} examples and their groups"
     other_data = Check("Data", False, f"{these} are not those certified")
     is_exact = examples.fingerprint(whole.groups) == stated.hashes["data"]
-    sample = _bound_sample(run, whole, is_exact) if is_exact or _may_be_rounded(run, whole) else None
+    if not (is_exact or _may_be_rounded(run, whole)):
+        return [other_data]
+    sample = _bound_sample(run, whole, is_exact)
     if sample is None:
         return [other_data]
     checks = list(_measured_again(run, network, sample, given))
@@ -430,6 +436,7 @@ def _missing(opened: _Opened) -> str | None:
         return "the data" if kind.labelled else "the inputs (in Python, unlabelled=)"
     if unit == "group" and opened.groups is None:
         return "the groups"
+    # A user's risk equals the stored one only while it lacks its function.
     if risk.own and risk == stated.bounded:
         return "the risk's function, as risk="
     return None
@@ -489,10 +496,10 @@ def _classes_and_baselines(stated: Certificate, on: Evaluation) -> Iterator[Chec
     risk = stated.parts.risk
     sizes = on.sample.class_sizes(on.network.outputs).tolist() if risk.classifies else []
     classes = [(label, n) for label, n in enumerate(sizes) if n or risk.by_class]
+    stated_classes = [(each.label, each.n) for each in stated.count.classes]
     # A bound on the plain error does not need its classes, so they may be left out.
-    if (stated.classes or risk != ERROR) and classes != [
-        (each.label, each.n) for each in stated.count.classes
-    ]:
+    is_left_out = risk == ERROR and not stated.classes
+    if classes != stated_classes and not is_left_out:
         detail = "the examples have other classes, or other numbers of them, than it states"
         yield Check("Classes", False, detail)
 
@@ -509,7 +516,7 @@ def _classes_and_baselines(stated: Certificate, on: Evaluation) -> Iterator[Chec
             yield Check("Comparisons", False, f"{name} is {total}, but it states {stated_total}")
 
 
-def _is_a_place(data: object) -> bool:
+def _is_on_disk(data: object) -> bool:
     """Whether the data has still to be found: at this path, or without one among the package's own."""
     return data is None or isinstance(data, str | os.PathLike)
 
