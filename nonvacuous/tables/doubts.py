@@ -31,6 +31,7 @@ NEARLY_ALL = 0.9
 
 # Fewer rows show no pattern for one of them to break.
 _MIN_ROWS = 9
+_FIRST_ROWS = 200
 _MAX_COMPARED_COLUMNS = 8
 _MAX_SUMMARY_ROWS = 8
 _MAX_DATES_TRIED = 5000
@@ -140,7 +141,10 @@ def _check_last_rows(table: Table, numbers: list[Floats]) -> None:
 
 def _check_subtotals(table: Table) -> None:
     for column in table.columns:
-        if column.declared == "category" or column.storage != "text" or _is_numeric(column):
+        if column.declared == "category" or column.storage != "text":
+            continue
+        # Among numbers such a word is refused anyway, and a search of them all would be slow.
+        if _share_of_numbers(column.cells.iloc[:_FIRST_ROWS].tolist()) > NEARLY_ALL:
             continue
         is_subtotal = _subtotal_rows(column)
         if is_subtotal.any():
@@ -170,7 +174,7 @@ def _second_header_column(table: Table) -> TableColumn | None:
     numeric = []
     categorical = []
     unlike = []
-    for column in table.taken(slice(200)).columns:
+    for column in table.taken(slice(_FIRST_ROWS)).columns:
         if cells.is_missing(column.text_at(0)):
             continue
         first, *rest = column.sample
