@@ -131,7 +131,10 @@ class CertifiedEstimator(BaseEstimator):  # type: ignore[misc]
                 raw = as_pandas(x).reset_index(drop=True)
                 raw_columns = tuple(raw.columns)
                 frame = pd.concat([frame, raw], axis=1)
-        reading = Reading(label_column, ignore=raw_columns, group=group_column, missing=missing)
+        # The labels are class numbers by now, so missing=[0] must not touch them.
+        reading = Reading(
+            label_column, ignore=raw_columns, group=group_column, missing=missing, missing_labels="keep"
+        )
         with _asking_in_python():
             table = prepare(table_of_frame(frame, "X"), reading, options)
             table = _without_raw_columns(table, raw_columns)

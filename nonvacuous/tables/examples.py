@@ -94,7 +94,7 @@ def targets_of(schema: Schema, source: Source) -> NDArray[Any]:
     if schema.target is None:
         raise InputError(f"The network was trained on arrays, which {source.path} is not.")
     quantities = values_of(labels, schema.target)
-    refuse_unlabelled(labels, np.isnan(quantities))
+    refuse_unlabelled(labels, np.isnan(quantities), are_classes=False)
     return quantities
 
 

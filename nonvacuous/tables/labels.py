@@ -97,18 +97,20 @@ def rows_with(column: TableColumn, words: Collection[str]) -> NDArray[np.bool_]:
 
 def dropped_labels(labels: TableColumn, reading: Reading) -> tuple[str, ...]:
     """The cells that stand for no label. Their rows are refused, unless the user said to drop them."""
-    words = words_for_nothing(labels, kept=cells.MISSING if reading.missing_labels == "keep" else ())
-    words |= set(reading.missing_in(labels.name)) - {"none"}
+    if reading.missing_labels == "keep":
+        words = words_for_nothing(labels, kept=cells.MISSING)
+    else:
+        words = words_for_nothing(labels) | (set(reading.missing_in(labels.name)) - {"none"})
     if reading.missing_labels == "drop":
         # What is dropped decides the split, so one odd label among country codes must not change it.
         words |= _RARELY_NAMES
     is_unlabelled = rows_with(labels, words)
     if reading.missing_labels != "drop" or is_unlabelled.all():
-        refuse_unlabelled(labels, is_unlabelled)
+        refuse_unlabelled(labels, is_unlabelled, are_classes=not reading.quantity)
     return tuple(sorted(words))
 
 
-def refuse_unlabelled(labels: TableColumn, is_unlabelled: NDArray[np.bool_]) -> None:
+def refuse_unlabelled(labels: TableColumn, is_unlabelled: NDArray[np.bool_], *, are_classes: bool) -> None:
     """Name the rows that lack a label, if there are any."""
     if not is_unlabelled.any():
         return
@@ -118,7 +120,7 @@ def refuse_unlabelled(labels: TableColumn, is_unlabelled: NDArray[np.bool_]) -> 
         lines = [str(line) for line in labels.lines[others]]
         sentences.append(f"Nor is there one in row {abridged(lines, 8)}.")
     sentences.append("Fill it in, or leave such rows out with --missing-labels drop.")
-    if cells.folded(labels.text_at(first)) in cells.MISSING - _NEVER_NAMES:
+    if are_classes and cells.folded(labels.text_at(first)) not in _NEVER_NAMES:
         sentences.append("If it is a class, give --missing-labels keep.")
     raise InputError(" ".join(sentences))
 

@@ -20,7 +20,8 @@ class Reading:
         day_first: Whether 1/2/2024 is in February.
         first_year: The earliest year that two digits can stand for.
         missing: Cells that stand for no value, each as VALUE, or as NAME=VALUE for one column.
-        missing_labels: "drop" leaves out the rows without a label. "keep" takes NA and its like for classes.
+        missing_labels: "drop" leaves out the rows without a label. "keep" takes NA and its like for classes,
+            and so any of the `missing` cells.
         exact_labels: Labels that differ only in case, or as 1 and 1.0 do, are different classes.
         quantity: The label is a number to regress on, and not a class.
     """

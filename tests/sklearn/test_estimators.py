@@ -70,6 +70,12 @@ def test_a_doubt_gives_the_way_out_for_a_frame():
         CertifiedClassifier().fit(X.assign(size=list(np.eye(400))), Y)
 
 
+@pytest.mark.usefixtures("untuned")
+def test_a_cell_for_missing_is_not_sought_among_the_classes_numbers():
+    found = CertifiedClassifier(hidden=(), missing=[0]).fit(X.fillna({"size": 0}), Y)
+    assert found.certificate_.bound == CertifiedClassifier(hidden=()).fit(X, Y).certificate_.bound
+
+
 def test_a_balanced_error_is_refused_if_the_priors_rows_lack_a_class():
     rare = np.setdiff1d(np.arange(400), prior_rows(jax.random.key(0), 400, 0.5))[:3]
     with pytest.raises(nv.InputError, match="lack a class of the balanced error"):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from nonvacuous.core.errors import InputError
 from nonvacuous.runs.schema import Layout
 from nonvacuous.tables.doubts import Doubt
 from nonvacuous.tables.examples import column_values, in_notation_of, read_again
@@ -247,3 +248,12 @@ def test_a_date_that_a_run_could_not_read_stays_missing_when_it_is_verified(save
     certified = read(saved(FRAME.assign(rooms=["", *dates[1:]])))
     path = saved(FRAME.assign(rooms=["17.06.1980", *dates[1:]]))
     np.testing.assert_array_equal(read_again(certified.schema, path)[0].x, certified.x)
+
+
+def test_a_number_for_missing_may_also_be_a_class(saved):
+    path = saved(FRAME.assign(rooms=FRAME.rooms - 1, sold=FRAME.area % 2))
+    with pytest.raises(InputError, match=r"'0' is no label.* --missing-labels keep"):
+        read(path, missing=("0",))
+    found = read(path, missing=("0",), missing_labels="keep")
+    np.testing.assert_array_equal(found.y, FRAME.area % 2)
+    np.testing.assert_array_equal(found.x[:, 1], FRAME.rooms == 1)
