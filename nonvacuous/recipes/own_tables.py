@@ -27,11 +27,14 @@ def table_warnings(
     Returns:
         Sentences on what in the table speaks against the assumptions.
 
-    >>> import numpy as np
+    >>> import tempfile, numpy as np
     >>> from nonvacuous.recipes import table_warnings
     >>> x = np.random.default_rng(0).normal(size=(200, 4))
-    >>> np.savetxt("copies.csv", np.column_stack([x, x[:, 0] > 0]).repeat(2, axis=0), delimiter=",")
-    >>> table_warnings("copies.csv")[0][:40]
+    >>> copies = np.column_stack([x, x[:, 0] > 0]).repeat(2, axis=0)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.savetxt(f"{folder}/copies.csv", copies, delimiter=",")
+    ...     found = table_warnings(f"{folder}/copies.csv")
+    >>> found[0][:40]
     '200 of the 400 rows repeat the features '
     """
     from nonvacuous.runs.schema import Layout
