@@ -8,7 +8,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
@@ -16,10 +15,10 @@ from nonvacuous.checks.independence import check_independence
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import InputError, check_probability
 from nonvacuous.core.files import Folder
-from nonvacuous.core.hashing import fingerprint
+from nonvacuous.core.identity import Identity
 from nonvacuous.core.randomness import stream, typed_key
 from nonvacuous.inputs.adapters import Model, holds_weights
-from nonvacuous.inputs.examples import Data, Examples, checked_data
+from nonvacuous.inputs.examples import Data, checked_data
 from nonvacuous.inputs.frames import column_names, data_in_order
 from nonvacuous.inputs.groups import checked_groups
 from nonvacuous.inputs.parameters import input_options
@@ -37,8 +36,6 @@ from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.run import Run
 from nonvacuous.runs.resuming import resumable_run
 from nonvacuous.training.fit import fit
-
-_PROBED_ROWS = 1000
 
 
 def prove(
@@ -69,7 +66,8 @@ def prove(
         test: Further features and labels. The stochastic network's mean loss on their rows goes into the
             notes as "test_error". It chooses nothing.
         out: The run folder to write. The same call then resumes an interrupted run, and loads a finished
-            one. A run of another model, data, key, risk or δ in that folder is refused.
+            one. A run of another model, data, key, risk or δ in that folder is refused. So is a model or a
+            loss that cannot be compared with the stored one, as when it holds a callback.
         progress: Called as training and the trials advance.
         independent: Your word that the examples, or their groups, are independent. Without it, rows that are
             seen to be dependent are refused before training. The certificate stores and shows it.
@@ -130,14 +128,19 @@ def prove(
     if out is None:
         return train_and_certify(None)
     check_one_host()
+    loss = None
+    if risk.own:
+        # Its name stays when its function is edited, so it is known by its traced program.
+        logits = np.zeros((1, network.outputs), np.float32)
+        loss = _digest("loss", Identity.at(risk.clipped, logits, examples.y[:1]))
     settings = {
         "data": examples.fingerprint(numbered_groups),
         "columns": columns,
         "key": jax.random.key_data(typed_key(key)).tolist(),
-        "model": network.identity.digest,
+        "model": _digest("model", network.identity),
         "prior": prior.fingerprint(),
         "risk": risk.describe(),
-        "loss": _loss_fingerprint(risk, examples, network.outputs) if risk.own else None,
+        "loss": loss,
         "delta": float(delta),
         "test": None if test is None else test.fingerprint(),
     }
@@ -164,11 +167,14 @@ def _initialised(model: Any, data: Data, key: jax.Array) -> tuple[Model, Prior]:
     return module, prior
 
 
-def _loss_fingerprint(risk: Risk, examples: Examples, outputs: int) -> str:
-    """Hash a user's own loss at fixed random outputs, since its name stays when its function is edited."""
-    targets = examples.y[:_PROBED_ROWS]
-    probe = np.random.default_rng(0).normal(size=(len(targets), outputs)).astype(np.float32)
-    return fingerprint([risk.clipped(jnp.asarray(probe), targets)])
+def _digest(name: str, identity: Identity) -> str:
+    """What a run folder knows a program by. One that could change without changing it is refused."""
+    if identity.opaque:
+        raise InputError(
+            f"The {name} has a part that cannot be compared, such as a callback, so a stored run could be "
+            "another's. Leave out `out`, and call run.save."
+        )
+    return identity.digest
 
 
 def count_test_errors(model: Model, posterior: Posterior, test: Data, risk: Risk, key: jax.Array) -> Count:

@@ -30,11 +30,14 @@ PARTS = (
     ),
     *("runs", "pipeline", "recipes", "tables", "sklearn", "report", "plots", "cli", "__main__"),
 )
-# Methods that users call on an early part's class, and that hand over to a later part when they are called.
+# What users call in an early part, and which hands over to a later part when it is called.
 HANDOVERS = {
     ("proof.prior", "training"),
     ("proof.kind", "predictions"),
     ("proof.certify", "predictions"),
+    ("run", "runs"),
+    ("runs.data_on_disk", "tables"),
+    ("recipes.own_tables", "tables"),
 }
 REFERENCE = (ROOT / "docs/api.rst").read_text(encoding="utf-8")
 FILES = {
@@ -67,6 +70,9 @@ def imported_modules(module, *, in_functions):
 
 
 def part_of(module):
+    # Checkpoints are migrated too, so that file must import no more than the core.
+    if module == "nonvacuous.runs.migrate":
+        return "core"
     # The package itself loads every public name, so only the command line may import it.
     return "cli" if module == "nonvacuous" else module.split(".")[1]
 

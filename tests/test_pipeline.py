@@ -1,4 +1,5 @@
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,7 +87,8 @@ def test_an_own_loss_that_was_edited_is_another_run(data, tmp_path, monkeypatch)
         raise KeyboardInterrupt
 
     def risk(factor):
-        return nv.risks.custom(lambda outputs, y: factor * jnp.abs(outputs[0] - y), maximum=1, name="miss")
+        """Near outputs of 0, both are at their cap."""
+        return nv.risks.custom(lambda outputs, y: factor * jnp.abs(outputs[0] - y - 9), maximum=1, name="far")
 
     monkeypatch.setattr("nonvacuous.pipeline.fit", stop_with_a_checkpoint)
     for _ in range(2):
@@ -94,6 +96,17 @@ def test_an_own_loss_that_was_edited_is_another_run(data, tmp_path, monkeypatch)
             nv.prove(SMALL, data, key=KEY, risk=risk(1), out=tmp_path)
     with pytest.raises(nv.InputError, match="loss differs"):
         nv.prove(SMALL, data, key=KEY, risk=risk(2), out=tmp_path)
+
+
+def test_a_model_with_a_callback_cannot_be_told_from_a_stored_one(data, tmp_path):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+            return nn.Dense(1)(jax.pure_callback(np.asarray, shape, x, vmap_method="expand_dims"))
+
+    with pytest.raises(nv.InputError, match="cannot be compared"):
+        nv.prove(Net(), data, key=KEY, out=tmp_path)
 
 
 @pytest.mark.parametrize("make", [make_nnx, make_equinox])

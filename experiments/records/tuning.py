@@ -10,8 +10,8 @@ import numpy as np
 
 import nonvacuous as nv
 from experiments.records.tasks import Data
-from nonvacuous.models.images import Distortion
 from nonvacuous.progress import Progress
+from nonvacuous.variants import Distortion
 
 # Tuning is free only on the prior's rows, so every seed keeps the split that it was done on.
 _SPLIT_SEED = 0

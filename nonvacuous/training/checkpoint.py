@@ -34,6 +34,8 @@ History = list[dict[str, float]]
 
 FORMAT = 3
 _WAY_OUT = "Repeat the first call to resume, or use another folder."
+# Another version of one of these may trace the same code to another program.
+_TRACING_LIBRARIES = ("nonvacuous", "jax", "flax", "optax")
 _SECONDS_BETWEEN = 5.0
 # However large the state or slow the disk, training goes on for so many times as long as a write took.
 _TRAINING_PER_WRITE = 30
@@ -126,7 +128,7 @@ class Checkpoint:
             return None
         header, stored = self._contents()
         self._refuse_other_settings(header)
-        if header["versions"] == versions() and not self._is_same_code(header):
+        if not self._may_be_same_code(header):
             return None
         if [array.size for array in stored] != [array.nbytes for array in like]:
             raise InputError(f"{self.path} holds the state of another model or optimiser. {_WAY_OUT}")
@@ -188,9 +190,11 @@ class Checkpoint:
                     stored[name] = ours.settings[name]
         refuse_other_settings(self.path, stored, ours.settings, _WAY_OUT)
 
-    def _is_same_code(self, header: Mapping[str, Any]) -> bool:
-        """Whether the traced programs are certainly the stored ones. A difference is refused."""
-        refuse_other_settings(self.path, header["code"], self._digests(), _WAY_OUT)
+    def _may_be_same_code(self, header: Mapping[str, Any]) -> bool:
+        """Whether the traced programs can stand for the stored ones. A certain difference is refused."""
+        stored_versions = header["versions"] or {}
+        if all(stored_versions.get(name) == versions()[name] for name in _TRACING_LIBRARIES):
+            refuse_other_settings(self.path, header["code"], self._digests(), _WAY_OUT)
         for name, identity in self._signature.code.items():
             if identity.opaque:
                 warnings.warn(

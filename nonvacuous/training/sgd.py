@@ -28,7 +28,7 @@ from nonvacuous.training.loop import minimise
 from nonvacuous.training.precompute import on_precomputed_features
 
 
-class _PaperSGD(optax.GradientTransformationExtraArgs):
+class _PaperSGD(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """An optimiser that `help` can show in a line."""
 
     def __repr__(self) -> str:

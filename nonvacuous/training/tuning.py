@@ -260,9 +260,8 @@ def _widest_variance(trial: _Trial, examples: Examples, risk: Risk, allowed: flo
     deviation = math.exp(prior.grid.highest / 2)
     scales = [deviation * np.asarray((prior.scales or {}).get(leaf, 1)) for leaf in range(len(leaves))]
     weights = risk.trained.row_weights(examples.y, None) / len(examples.y) / risk.maximum
-    losses = np.asarray(
-        _noisy_losses(trial.model, risk, prior.mean, structure.unflatten(scales), examples, weights, key)
-    )
+    scale_tree = jax.tree.unflatten(structure, scales)
+    losses = np.asarray(_noisy_losses(trial.model, risk, prior.mean, scale_tree, examples, weights, key))
     # A variance counts as harmless only if all the smaller ones are too.
     harmless = np.cumprod(losses <= losses[0] + allowed).sum()
     return float(_LOG_VARIANCES[max(harmless - 1, 0)])
@@ -280,7 +279,8 @@ def _noisy_losses(
         deviation, draw = deviation_and_draw
         noise = jax.random.normal(jax.random.fold_in(key, draw // 2), flat_mean.shape, flat_mean.dtype)
         params = unflatten(flat_mean + (-1) ** draw * deviation * flat_scales * noise)
-        return jnp.dot(weights, risk.clipped(jnp.asarray(model.apply(params, examples.x)), examples.y))
+        outputs = jnp.asarray(model.apply(params, examples.x))
+        return jnp.dot(weights, risk.clipped(outputs, jnp.asarray(examples.y)))
 
     deviations = np.repeat(np.exp(_LOG_VARIANCES / 2), _DRAWS).astype(np.float32)
     draws = np.tile(np.arange(_DRAWS, dtype=np.int32), len(_LOG_VARIANCES))

@@ -174,11 +174,23 @@ def test_a_divergence_names_the_checkpoint_that_is_in_the_way(train, tmp_path):
         train(optimizer=sudden, checkpoint=tmp_path)
 
 
+def upgrade(monkeypatch, library):
+    upgraded = {**checkpoint.versions(), library: "99"}
+    monkeypatch.setattr(checkpoint, "versions", lambda: upgraded)
+
+
+@pytest.mark.parametrize("library", ["numpy", "python"])
+def test_an_upgrade_that_changes_no_trace_hides_no_other_optimiser(train, interrupted, monkeypatch, library):
+    upgrade(monkeypatch, library)
+    with pytest.raises(nv.InputError, match="optimiser differs"):
+        train(optimizer=optax.sgd(0.5, momentum=0.9), checkpoint=interrupted)
+
+
 def test_after_an_upgrade_the_settings_decide(train, interrupted, monkeypatch):
     def traced_in_another_way(params, x):
         return SMALL.apply(params, x) + 0
 
-    monkeypatch.setattr(checkpoint, "versions", lambda: {"jax": "99"})
+    upgrade(monkeypatch, "jax")
     with pytest.raises(nv.InputError, match="key differs"):
         train(key=jax.random.key(1), checkpoint=interrupted)
     with pytest.raises(nv.InputError, match="another model or optimiser"):
@@ -186,9 +198,12 @@ def test_after_an_upgrade_the_settings_decide(train, interrupted, monkeypatch):
     assert resumed_at(train, model=traced_in_another_way, checkpoint=interrupted)[0] == FIRST_WRITE
 
 
-def test_a_model_with_a_callback_never_takes_up_a_checkpoint(train, tmp_path):
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_a_model_with_a_callback_never_takes_up_a_checkpoint(train, tmp_path, monkeypatch, upgraded):
     prior = nv.Prior.declared([np.ones((1, 1))])
     train(model=column_by_callback(0), prior=prior, checkpoint=tmp_path)
+    if upgraded:
+        upgrade(monkeypatch, "jax")
     with pytest.warns(UserWarning, match="starts again.*callback"):
         step, _ = resumed_at(train, model=column_by_callback(1), prior=prior, checkpoint=tmp_path)
     assert step == 0
