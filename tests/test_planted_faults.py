@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 import nonvacuous as nv
-from nonvacuous.bounds.differentiable import _bisect
 from nonvacuous.bounds.fixed_network import BINOMIAL
+from nonvacuous.bounds.inversion import kl_inverse_by_bisection
 from nonvacuous.bounds.rounding import rounded_up
 from nonvacuous.core.convolutions import drawn_convolutions
 from nonvacuous.core.identity import Identity
@@ -298,7 +298,8 @@ def the_bound_rounded_down(plant):
 
 @caught_by(checks.kl_inverse_is_never_below_mpmaths)
 def kl_inverse_rounded_down(plant):
-    plant.function(_bisect, lambda right, *arguments: right(*arguments) * (1 - 96 * np.finfo(float).eps))
+    shrunk = 1 - 96 * np.finfo(float).eps
+    plant.function(kl_inverse_by_bisection, lambda right, *arguments: right(*arguments) * shrunk)
 
 
 @pytest.mark.parametrize("check", dict.fromkeys(check for _, check in FAULTS))
