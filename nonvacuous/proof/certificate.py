@@ -27,7 +27,7 @@ from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.wording.assumptions import assumptions_of
 from nonvacuous.wording.explanation import explained
-from nonvacuous.wording.summary import VOID, guarantee_of, printed
+from nonvacuous.wording.summary import VOID, guarantee_of, in_a_notebook, printed
 
 # Above all that float32 weights can give, but low enough that no arithmetic on a figure overflows.
 LARGEST = 1e300
@@ -314,5 +314,9 @@ class Certificate(Figures):
         return f"<Certificate: {VOID}>" if self.void else super().__repr__()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """What a notebook shows."""
+        """What IPython shows at a prompt."""
         printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return in_a_notebook(self)

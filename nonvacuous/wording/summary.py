@@ -1,9 +1,13 @@
-"""A printed certificate: its guarantee in a sentence, and a table of its figures."""
+"""A certificate in print or in a notebook: its guarantee in a sentence, and a table of its figures."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import html
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
 
 from nonvacuous.bounds.inequality import KL, MIN_EXAMPLES
 from nonvacuous.bounds.rounding import confidence_percent, rounded_up
@@ -13,6 +17,7 @@ from nonvacuous.wording.assumptions import listed
 
 if TYPE_CHECKING:
     from nonvacuous.proof.certificate import Certificate, Figures
+    from nonvacuous.proof.prior import Prior
 
 VOID = "This run gives no guarantee: its own record says that its rows are not independent draws."
 SAMPLERS = {
@@ -50,10 +55,68 @@ def printed(stated: Certificate) -> str:
     return "\n".join(lines)
 
 
+def in_a_notebook(stated: Certificate) -> str:
+    """Write the guarantee, any warnings and the main figures in HTML. The rest is folded away.
+
+    It sets no colours, so it takes those of a light or a dark theme.
+    """
+    parts = [f"<p><strong>{_escaped(guarantee_of(stated))}</strong></p>"]
+    parts += [f"<p>{_escaped(line)}</p>" for line in cautions(stated.warnings)]
+    if not stated.void:
+        main = _main_rows(stated)
+        further = {name: value for name, value in _table(stated).items() if name not in main}
+        parts.append(_html_table(main))
+        if further:
+            parts.append(f"<details><summary>Further figures</summary>{_html_table(further)}</details>")
+        parts.append(f"<details><summary>What it assumes</summary>{_html_list(stated.assumptions)}</details>")
+    # These classes keep MathJax from reading a user's dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _html_table(rows: Entries) -> str:
+    left = 'style="text-align: left"'
+    lines = [
+        f"<tr><th {left}>{_escaped(name)}</th><td {left}>{_escaped(value)}</td></tr>"
+        for name, value in rows.items()
+    ]
+    return f"<table>{''.join(lines)}</table>"
+
+
+def _html_list(sentences: Iterable[str]) -> str:
+    items = [f"<li>{_escaped(sentence)}</li>" for sentence in sentences]
+    return f"<ul>{''.join(items)}</ul>"
+
+
+def _escaped(text: object) -> str:
+    return html.escape(printable(str(text)), quote=False)
+
+
+def prior_in_brief(prior: Prior) -> str:
+    """Describe a prior in a line. No array's values are read, so this works under `jit` too."""
+    sizes = [np.size(leaf) for leaf in jax.tree.leaves(prior.mean)]
+    frozen = sum(size for position, size in enumerate(sizes) if position in prior.frozen)
+    facts = [f"{sum(sizes) - frozen:,} weights"]
+    if frozen:
+        facts.append(f"{frozen:,} more frozen")
+    if prior.layers is not None:
+        facts.append("structured")
+    elif prior.scales is not None:
+        facts.append("a scale for each")
+    else:
+        facts.append(f"dropout {prior.dropout:g}" if prior.dropout else "isotropic")
+    facts.append(f"origin {prior.origin!r}")
+    if prior.split is not None:
+        facts.append(f"learnt from {prior.split.size:,} {prior.split.unit}s")
+    return ", ".join(facts)
+
+
+def _main_rows(stated: Certificate) -> Entries:
+    return {f"{stated.unit.title()}s": f"{stated.n:,}"} | stated.parts.kind.summary(stated)
+
+
 def _table(stated: Certificate) -> Entries:
     kind, inequality, risk, unit = stated.parts
-    rows = {f"{unit.title()}s": f"{stated.n:,}"}
-    rows |= kind.summary(stated)
+    rows = _main_rows(stated)
     if inequality.name != KL.name:
         rows["Inequality"] = inequality.name
         if stated.beta:
