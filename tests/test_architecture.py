@@ -15,7 +15,7 @@ from tests.support import ROOT
 
 # Each part imports only from those before it.
 PARTS = (
-    *("core", "progress", "bounds", "inputs", "risks", "families", "wording", "checks"),
+    *("core", "progress", "bounds", "inputs", "risks", "families", "variances", "wording", "checks"),
     "proof",
     *(
         "predictions",
