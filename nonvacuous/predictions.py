@@ -14,7 +14,7 @@ from nonvacuous.core.chunks import chunk_shape, even_share, rows_at_once
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.tracing import holds_tracers
-from nonvacuous.core.trees import Params
+from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data, Examples
 from nonvacuous.inputs.features import Batch, Features, checked_inputs, example_of, is_one_array, row_count
@@ -223,6 +223,7 @@ def error_rate(model: Model, params: Params, data: Data, *, risk: Risk = ERROR, 
     >>> nv.error_rate(lambda weights, x: x @ weights, np.array([1.0, -1, 0, 0]), (x, x[:, 0] > x[:, 1]))
     0.0
     """
+    check_weights("params", params)
     params = plain(params)
     network, examples = trace_on(model, params, data, exact=True, risk=risk)
     rows = np.arange(len(examples.y))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.files import Folder
-from nonvacuous.core.trees import Params
+from nonvacuous.core.trees import NotWeights, Params
 from nonvacuous.proof.certificate import Certificate
 from nonvacuous.proof.kind import Networks, Subject, hashes_of, posterior_of
 from nonvacuous.proof.posterior import Posterior
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class Run(NotWeights):
     """A certificate with everything that it is about, as a run folder holds them.
 
     Attributes:
@@ -95,9 +95,18 @@ class Run:
 
         write_run(self, Path(folder), overwrite, backbone)
 
+    def weights_to_pass(self) -> str:
+        if not isinstance(self.subject, Networks):
+            return "run.posterior.mean, or one draw, run.posterior.sample(key)"
+        return "run.params" if len(self.networks) == 1 else "one of run.networks"
+
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """What a notebook shows."""
+        """What IPython shows at a prompt."""
         printer.text(str(self.certificate))
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return self.certificate._repr_html_()
 
 
 class Summary(NamedTuple):

@@ -14,7 +14,7 @@ import optax
 from nonvacuous.checks.independence import check_independence
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import stream
-from nonvacuous.core.trees import Params
+from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.families.dropout import DROPOUT_RATES, Dropout
 from nonvacuous.families.family import Family
 from nonvacuous.families.grid import VarianceGrid
@@ -32,7 +32,6 @@ from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.checkpoint import History
 from nonvacuous.training.fit import fit
-from nonvacuous.training.forward import variance_ratios
 from nonvacuous.training.sgd import separated, train
 
 __all__ = ["Distortion", "decay_toward", "fit_fixed_mean", "fit_l2", "implicit_prior", "with_dropout"]
@@ -99,6 +98,7 @@ def fit_fixed_mean(
     """
     _refuse(options, "fit_fixed_mean", "start", "coordinates", "trains")
     check_prior(prior)
+    check_weights("weights", weights)
     drops_directions = isinstance(basis, Eigenbasis) and basis.directions is not None
     if prior.family.tapered or drops_directions:
         raise InputError("A structured prior, or a basis without all directions, would move the mean.")
@@ -156,7 +156,11 @@ def decay_toward(centre: Prior | Params, strength: float) -> optax.GradientTrans
     """
     if not (isinstance(strength, numbers.Real) and 0 <= float(strength) < math.inf):
         raise InputError(f"strength must be a number of at least 0, not {strength!r}.")
-    centres = separated(centre, centre.mean)[0] if isinstance(centre, Prior) else jax.tree.leaves(centre)
+    if isinstance(centre, Prior):
+        centres, _ = separated(centre, centre.mean)
+    else:
+        check_weights("centre", centre)
+        centres = jax.tree.leaves(centre)
 
     def add_decay(updates: Params, params: Params | None) -> Params:
         # The centre is matched leaf by leaf, since `train` hands its optimiser a plain list of them.
@@ -237,7 +241,7 @@ def implicit_prior(
         posterior, _ = fit(
             model, start, sample, key=run_key, risk=risk, groups=regrouped, start=weights, **options
         )
-        found.append(_Moments(jax.tree.leaves(posterior.mean), _variances(posterior)))
+        found.append(_Moments(jax.tree.leaves(posterior.mean), jax.tree.leaves(posterior.variance)))
     return _nearest_gaussian(start, found, split)
 
 
@@ -245,7 +249,7 @@ class _Moments(NamedTuple):
     """Each weight's mean and variance under a posterior, by the position of its leaf."""
 
     means: list[jax.Array]
-    variances: dict[int, jax.Array]
+    variances: list[jax.Array]
 
 
 def _resampled(rows: Rows, groups: Groups, key: jax.Array) -> tuple[Rows, Any]:
@@ -257,16 +261,6 @@ def _resampled(rows: Rows, groups: Groups, key: jax.Array) -> tuple[Rows, Any]:
     chosen = jax.random.randint(key, (len(members),), 0, len(members)).tolist()
     drawn = [members[group] for group in chosen]
     return np.concatenate(drawn), np.repeat(np.arange(len(drawn)), [len(each) for each in drawn])
-
-
-def _variances(posterior: Posterior) -> dict[int, jax.Array]:
-    """Each weight's variance under a posterior of an isotropic prior, by the position of its leaf."""
-    found: dict[int, jax.Array] = {}
-    for block in posterior.blocks:
-        ratios = variance_ratios(block.basis, block.log_ratio)
-        variance = posterior.scale(block) ** 2 * jnp.maximum(ratios, 0)
-        found |= block.slot.scatter(variance, jax.tree.leaves(posterior.prior.mean))
-    return found
 
 
 def _nearest_gaussian(start: Prior, runs: list[_Moments], split: Split) -> Prior:

@@ -16,6 +16,28 @@ Frozen = str | Sequence[str] | Callable[[str], bool]
 """Names that occur in the leaves' paths, such as "backbone" or "Dense_0/bias"; or a test of a path."""
 
 
+class NotWeights:
+    """What is easily mistaken for a model's weights: a prior, a posterior or a run."""
+
+    def weights_to_pass(self) -> str:
+        """The expressions that give weights from it."""
+        raise NotImplementedError
+
+
+def check_weights(name: str, weights: object) -> None:
+    """Refuse a prior, a posterior or a run, also inside a dict or the pair that `fit` returns.
+
+    The first two are pytrees of arrays, so they could otherwise pass for parameters.
+    """
+    for node in jax.tree.leaves(weights, is_leaf=lambda node: not isinstance(node, dict | list | tuple)):
+        if isinstance(node, NotWeights):
+            verb = "is" if node is weights else "holds"
+            raise InputError(
+                f"{name} must be a model's weights, but {verb} a {type(node).__name__}. "
+                f"Pass {node.weights_to_pass()}."
+            )
+
+
 def path_text(path: Any) -> str:
     """The keys that lead to a leaf, joined by slashes."""
     return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -30,7 +30,7 @@ from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import InputError, check_probability
 from nonvacuous.core.hashing import versions
 from nonvacuous.core.randomness import stream
-from nonvacuous.core.trees import Params
+from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.inputs.adapters import Model, module_of
 from nonvacuous.inputs.description import describe_example, describe_model, in_words
 from nonvacuous.inputs.examples import NO_CLASS, Data, Examples
@@ -110,6 +110,7 @@ def disagreement(
     >>> surrogate.certificate.bound < run.certificate.bound < 0.3
     True
     """
+    check_weights("params", params)
     check_probability("delta", delta)
     _check_can_be_built_on(run, delta)
     theirs = run.certificate

@@ -15,7 +15,7 @@ from flax.training.train_state import TrainState
 
 from nonvacuous.core.errors import InputError, abridged, first_line
 from nonvacuous.core.randomness import typed_key
-from nonvacuous.core.trees import Frozen, Params, branches, paths, positions
+from nonvacuous.core.trees import Frozen, Params, branches, check_weights, paths, positions
 from nonvacuous.inputs.adapters import (
     holds_weights,
     is_nnx,
@@ -84,6 +84,7 @@ def checked_variables(weights: Any, frozen: Frozen, *, linen: bool = False) -> t
 
     With `linen`, the weights are known to be a Linen module's variables.
     """
+    check_weights("weights", weights)
     tree = plain(weights)
     fixed = positions(tree, frozen) | _state_positions(weights, tree, linen)
     leaves, structure = jax.tree.flatten_with_path(tree)
@@ -238,6 +239,7 @@ def leaves_like(prior: Prior, weights: Params, name: str) -> list[jax.Array]:
 
     An error calls the weights by the `name` of their argument, such as "start".
     """
+    check_weights(name, weights)
     wanted = _by_path(prior.mean)
     given = _by_path(_nested_like(prior.mean, weights))
     for position, path in enumerate(wanted):

@@ -25,10 +25,11 @@ import numpy as np
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.randomness import normals, stream
-from nonvacuous.core.trees import Params, paths
+from nonvacuous.core.trees import NotWeights, Params, paths
 from nonvacuous.families.family import Leaves
 from nonvacuous.inputs.frames import ColumnNames
 from nonvacuous.proof.prior import Prior
+from nonvacuous.variances import marginal_variances
 
 # Within this, exp(ρ) and its products are normal float32 numbers, so the sampler draws what KL was paid for.
 LOG_RATIO_LIMIT = 60.0
@@ -181,7 +182,7 @@ def root(variance: jax.Array) -> jax.Array:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Posterior:
+class Posterior(NotWeights):
     """A distribution over a model's weights. `fit` and `Objective.posterior` make one.
 
     Attributes:
@@ -334,6 +335,23 @@ class Posterior:
                 means |= self._gaussian(block, jnp.zeros(block.noise_shape, jnp.float32))
         return jax.tree.unflatten(jax.tree.structure(self.prior.mean), self._centre_with(means))
 
+    @property
+    def variance(self) -> Params:
+        """Each weight's marginal variance under `sample`, shaped like `mean`. A frozen weight's is 0.
+
+        It includes the variance that dropout adds. Under a basis or a spectrum, weights are correlated, so
+        `mean` and `variance` do not determine the posterior.
+
+        >>> import jax, numpy as np, nonvacuous as nv
+        >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+        >>> data, model, key = (x, x[:, 0] > x[:, 1]), nv.MLP(hidden=(8,)), jax.random.key(0)
+        >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+        >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300)
+        >>> posterior.variance["params"]["Dense_0"]["kernel"].shape
+        (4, 8)
+        """
+        return marginal_variances(self)
+
     def scale(self, block: Block) -> jax.Array:
         """The block's √λ."""
         return jnp.exp(self.prior.family.log_variance_of(block.slot.weights, self.prior_log_variance) / 2)
@@ -364,6 +382,12 @@ class Posterior:
                 log_ratio = slot.gather({leaf: part.log_ratio for leaf, part in parts.items()})
                 blocks[slot] = Block(shift, log_ratio, None, slot)
         return replace(self, blocks=tuple(blocks.values()))
+
+    def weights_to_pass(self) -> str:
+        return "posterior.mean, or one draw, posterior.sample(key). Its variances are posterior.variance"
+
+    def __repr__(self) -> str:
+        return f"<Posterior from {self.prior!r}>"
 
 
 def checked_posterior(posterior: object) -> Posterior:

@@ -19,7 +19,7 @@ from nonvacuous.core.devices import DeviceList
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import fingerprint
-from nonvacuous.core.trees import Frozen, Params
+from nonvacuous.core.trees import Frozen, NotWeights, Params
 from nonvacuous.families.family import ONE_FAMILY, Family, Leaves
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.search_space import MAX_CANDIDATES, Candidates, Member, SearchSpace
@@ -33,6 +33,7 @@ from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.split import Split
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
+from nonvacuous.wording.summary import prior_in_brief
 
 if TYPE_CHECKING:
     import optax
@@ -45,7 +46,7 @@ GridIndex = int | list[int]
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Prior:
+class Prior(NotWeights):
     """The Gaussians N(mean, λI), for each λ on a grid. Make one with `at_init`, `declared` or `learn`.
 
     A structured prior has a λ for each layer, and within a layer a covariance that its `Taper` gives.
@@ -370,6 +371,12 @@ class Prior:
     @property
     def dropout(self) -> float:
         return getattr(self.family, "dropout", 0.0)
+
+    def weights_to_pass(self) -> str:
+        return "prior.mean"
+
+    def __repr__(self) -> str:
+        return f"<Prior: {prior_in_brief(self)}>"
 
 
 def check_prior(prior: object, name: str = "prior") -> None:

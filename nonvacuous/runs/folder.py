@@ -16,7 +16,7 @@ from nonvacuous.bounds.choice import InequalityChoice
 from nonvacuous.core.errors import DamagedRunError, InputError
 from nonvacuous.core.files import Folder, reading, write_whole
 from nonvacuous.core.hashing import fingerprint
-from nonvacuous.core.trees import Params
+from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.deterministic.registry import KINDS
 from nonvacuous.deterministic.surrogate import builds_on
 from nonvacuous.inputs.parameters import plain
@@ -93,6 +93,7 @@ def load(
     >>> model.apply(run.params, x).shape
     (1000, 1)
     """
+    check_weights("like", like)
     outline = read_outline(Path(folder), kind, inequality)
     given = None if backbone is None else Backbone(backbone)
     if outline.surrogate is None:
@@ -130,11 +131,16 @@ def load_summary(
     ...     nv.load_summary(folder).certificate.n
     1000
     """
-    outline = read_outline(Path(folder), kind, inequality)
+    return checked_outline(Path(folder), kind, inequality).summary
+
+
+def checked_outline(folder: Path, kind: Kind | None, inequality: InequalityChoice | None) -> Outline:
+    """A run's outline, if its bound follows from its other figures."""
+    outline = read_outline(folder, kind, inequality)
     for each in outline.with_surrogate:
         if each.certificate.bound != each.certificate.implied_bound():
             raise DamagedRunError(f"{folder} is damaged: its bound does not follow from its other figures.")
-    return outline.summary
+    return outline
 
 
 def write_run(run: Run, path: Path, overwrite: bool, backbone: Params | None) -> None:

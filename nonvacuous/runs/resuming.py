@@ -16,7 +16,7 @@ from typing import Any
 
 from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.files import Folder, exclusive, reading, write_whole, writing_to
-from nonvacuous.core.trees import Params
+from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.proof.kind import Kind
 from nonvacuous.run import Run
 from nonvacuous.runs.files import (
@@ -81,6 +81,9 @@ def resumable_run(
     >>> run.notes["steps"]
     300
     """
+    # These are first used once the run is made, which is too late to refuse them.
+    check_weights("like", like)
+    check_weights("backbone", backbone)
     folder = Path(folder)
     settings = _as_json(settings)
     if is_finished(folder, settings, overwrite=overwrite):

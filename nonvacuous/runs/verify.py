@@ -25,7 +25,7 @@ from nonvacuous.core.errors import DamagedRunError, InputError
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import sketches_agree
 from nonvacuous.core.randomness import unpredictable_key
-from nonvacuous.core.trees import Params
+from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.deterministic.surrogate import Disagreement, Surrogate, as_certified, inherited
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.description import describe_example, in_words
@@ -118,6 +118,7 @@ def verify(
     ...     nv.verify(folder, data=data).status, nv.verify(folder).status
     ('verified', 'partial')
     """
+    check_weights("like", like)
     given = _Given(
         model=model,
         data=data,
