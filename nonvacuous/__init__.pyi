@@ -32,6 +32,9 @@ from .proof.certify import certify_as as certify_as
 from .proof.posterior import Posterior as Posterior
 from .proof.prior import Prior as Prior
 from .recipes.reproducing import reproduce as reproduce
+from .report.comparison import flat_record as flat_record
+from .report.comparison import latex_table as latex_table
+from .report.comparison import markdown_table as markdown_table
 from .run import Run as Run
 from .runs.folder import load as load
 from .runs.folder import load_summary as load_summary
