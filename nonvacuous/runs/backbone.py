@@ -8,7 +8,7 @@ import numpy as np
 
 from nonvacuous.core.errors import InputError, abridged
 from nonvacuous.core.hashing import fingerprint
-from nonvacuous.core.trees import Params, check_weights
+from nonvacuous.core.trees import Params
 from nonvacuous.inputs.parameters import plain
 from nonvacuous.proof.prior import Prior
 from nonvacuous.runs.arrays import Arrays, leaf_names
@@ -23,7 +23,6 @@ class Backbone:
     """The arrays of any pytree or module. They are found by their hashes, so their names do not matter."""
 
     def __init__(self, params: Params) -> None:
-        check_weights("backbone", params)
         self._by_hash: Arrays = {}
         for leaf in jax.tree.leaves(plain(params)):
             if not isinstance(leaf, float | int | np.generic | np.ndarray | jax.Array):

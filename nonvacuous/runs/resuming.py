@@ -83,7 +83,6 @@ def resumable_run(
     """
     # These are first used once the run is made, which is too late to refuse them.
     check_weights("like", like)
-    check_weights("backbone", backbone)
     folder = Path(folder)
     settings = _as_json(settings)
     if is_finished(folder, settings, overwrite=overwrite):
