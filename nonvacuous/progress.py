@@ -7,15 +7,25 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nonvacuous.core.errors import InputError, printable
+
+if TYPE_CHECKING:
+    from nonvacuous.proof.posterior import Posterior
 
 _SHOWN = {"error": "error {:.4f}", "kl": "KL {:,.0f}"}
 _SECONDS_BETWEEN_LINES = 15
 
 
-class Update(NamedTuple):
+class _Figures(NamedTuple):
+    stage: str
+    done: int
+    total: int
+    estimates: Mapping[str, float]
+
+
+class Update(_Figures):
     """How far a stage has come, with running estimates. None of them is a certificate.
 
     Attributes:
@@ -23,12 +33,11 @@ class Update(NamedTuple):
         done: How many of its steps or trials are done.
         total: How many it has in all.
         estimates: By name, such as "error" and "kl".
+        posterior: In PAC-Bayes training, a function that gives the posterior after `done` steps. It is None
+            in other stages, and for all but the last of a group of short epochs. It is no part of the tuple.
     """
 
-    stage: str
-    done: int
-    total: int
-    estimates: Mapping[str, float]
+    posterior: Callable[[], Posterior] | None = None
 
 
 Progress = Callable[[Update], None]

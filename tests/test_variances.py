@@ -26,9 +26,9 @@ def random_posterior(prior, slots, directions=None):
     for slot in slots:
         shape = slot.shape(jax.tree.leaves(prior.mean))
         basis = None
-        if directions is not None and len(shape) == 2:
-            basis = jnp.float32(np.linalg.qr(rng.normal(size=(shape[0], directions)))[0])
-            shape = (directions, shape[1])
+        if directions is not None and len(shape) > 1:
+            basis = jnp.float32(np.linalg.qr(rng.normal(size=(np.prod(shape[:-1]), directions)))[0])
+            shape = (directions, shape[-1])
         blocks.append(Block(*jnp.float32(rng.normal(size=(2, *shape))), basis, slot))
     log_variance = jnp.full(prior.family.variances, prior.grid.log_variance(45))
     posterior = nv.Posterior(prior, log_variance, tuple(blocks))
@@ -63,6 +63,8 @@ def assert_close(found, expected, rtol):
         pytest.param((3, 12), SMOOTH_TRANSPOSED, [Slot(1, 0, True)], 4, id="transposed spectrum, basis"),
         pytest.param((3, 12), SMOOTH_TRANSPOSED, [Slot(0), Slot(1)], 2, id="basis over the units"),
         pytest.param((3, 2, 2, 3), nv.Taper(1, 2), [Slot(0), Slot(1)], None, id="filters"),
+        pytest.param((3, 2, 2, 3), nv.Taper(1, 2), [Slot(0), Slot(1)], 4, id="filters, basis"),
+        pytest.param((3, 2, 2, 4), None, [Slot(0), Slot(1, None, True)], 4, id="transposed filters, basis"),
     ],
 )
 def test_variances_are_those_of_the_linear_map_that_draws(shape, taper, slots, directions):

@@ -13,7 +13,7 @@ from nonvacuous.recipes import RECIPES
 
 PAPER = RECIPES["paper"]
 # The sizes of the recipe `tight`: one epoch, and three passes of trials. Unlike it, every layer is sampled,
-# as `fit` does by default and as the floors count.
+# as the floors count.
 STEPS = 220
 BATCH_SIZE = 250
 DIRECTIONS = 256
@@ -43,6 +43,7 @@ def sampled_epoch(model: nv.MLP, data: Any) -> Stopwatch:
         batch_size=BATCH_SIZE,
         optimizer=_ADAM,
         basis=_BASIS,
+        sampler="local",
         tempering_steps=0,
     )
 
@@ -67,7 +68,8 @@ def paper_steps(data: Any, weights: Any) -> Stopwatch:
 def own_loop(data: Any) -> Stopwatch:
     """A user's own loop: one compiled step, called from Python on batches cut by NumPy."""
     key = jax.random.key(0)
-    objective = nv.objective(nv.MLP(), _initial_prior(nv.MLP()), data, basis=_BASIS, tempering_steps=0)
+    prior = _initial_prior(nv.MLP())
+    objective = nv.objective(nv.MLP(), prior, data, basis=_BASIS, sampler="local", tempering_steps=0)
 
     @jax.jit
     def step(params: Any, state: Any, optimizer_state: Any, batch: Any) -> Any:

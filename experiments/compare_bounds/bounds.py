@@ -17,6 +17,8 @@ MODEL = nv.MLP((100,), bias=False)
 _STEPS = 5000
 _ADAM = nv.cosine_adam(_STEPS, 0.05)
 _TRIALS = 550_000
+# Every prior is trained with the same exact sampler, so that only the priors differ.
+_TRAINING: dict[str, Any] = {"steps": _STEPS, "optimizer": _ADAM, "sampler": "local"}
 _SGD_EPOCHS = {"true": 20, "random": 120}
 # The longest image of 784 pixels between 0 and 1.
 _RADIUS = 28.0
@@ -46,7 +48,7 @@ class Task:
         prior = nv.Prior.at_init(
             MODEL, self.key, input_shape=(784,), structure=recipe.structure(1), candidates=recipe.candidates
         )
-        posterior, _ = nv.fit(MODEL, prior, self.data, key=self.key, steps=_STEPS, optimizer=_ADAM)
+        posterior, _ = nv.fit(MODEL, prior, self.data, key=self.key, **_TRAINING)
         return posterior
 
     def certified(self, posterior: nv.Posterior, inequality: str = "kl", trials: int = _TRIALS) -> nv.Run:
@@ -76,26 +78,30 @@ def entropy_coded(inequality: str, task: Task) -> nv.Run:
 
 
 def isotropic(task: Task) -> nv.Run:
-    posterior, _ = nv.fit(MODEL, task.isotropic_prior, task.data, key=task.key, steps=_STEPS, optimizer=_ADAM)
+    posterior, _ = nv.fit(MODEL, task.isotropic_prior, task.data, key=task.key, **_TRAINING)
     return task.certified(posterior)
 
 
 def l2(task: Task) -> nv.Run:
     prior = task.isotropic_prior
-    posterior, _ = variants.fit_l2(MODEL, prior, task.data, key=task.key, steps=_STEPS, optimizer=_ADAM)
+    posterior, _ = variants.fit_l2(MODEL, prior, task.data, key=task.key, **_TRAINING)
     return task.certified(posterior)
 
 
 def dropout(task: Task) -> nv.Run:
     prior = variants.with_dropout(task.isotropic_prior, 0.1)
-    posterior, _ = variants.fit_l2(MODEL, prior, task.data, key=task.key, steps=_STEPS, optimizer=_ADAM)
+    posterior, _ = variants.fit_l2(MODEL, prior, task.data, key=task.key, **_TRAINING)
     return task.certified(posterior, trials=1)
 
 
 def implicit(task: Task) -> nv.Run:
-    prior = variants.implicit_prior(MODEL, task.isotropic_prior, task.data, key=task.key, steps=2000)
+    prior = variants.implicit_prior(
+        MODEL, task.isotropic_prior, task.data, key=task.key, steps=2000, sampler="local"
+    )
     optimizer = nv.cosine_adam(1000, 0.01)
-    posterior, _ = nv.fit(MODEL, prior, task.data, key=task.key, steps=1000, optimizer=optimizer)
+    posterior, _ = nv.fit(
+        MODEL, prior, task.data, key=task.key, steps=1000, optimizer=optimizer, sampler="local"
+    )
     return task.certified(posterior)
 
 

@@ -95,6 +95,7 @@ def certified(
             steps=record.warm_up_steps,
             batch_size=record.batch_size,
             optimizer=nv.cosine_adam(record.warm_up_steps, record.learning_rate),
+            sampler="local",
         )
         start = warm.mean
 
@@ -109,6 +110,7 @@ def certified(
         key=key,
         start=start,
         basis=basis,
+        sampler="local",
         steps=record.steps,
         batch_size=record.batch_size,
         optimizer=nv.cosine_adam(record.steps, record.learning_rate),

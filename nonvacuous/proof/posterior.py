@@ -66,10 +66,11 @@ class Slot(NamedTuple):
         weights = leaves[self.weights].T if self.transposed else leaves[self.weights]
         return weights if self.bias is None else jnp.vstack([weights, leaves[self.bias].reshape(1, -1)])
 
-    def scatter(self, values: jax.Array, leaves: Sequence[jax.Array]) -> Leaves:
-        """The inverse of `gather`, in the shapes that `leaves` have."""
+    def scatter(self, values: Any, leaves: Sequence[jax.Array]) -> Leaves:
+        """The inverse of `gather`, in the shapes that `leaves` have. It takes `as_matrix` of it too."""
         weights = values if self.bias is None else values[:-1]
-        parts = {self.weights: weights.T if self.transposed else weights}
+        shape = leaves[self.weights].shape
+        parts = {self.weights: weights.reshape(shape[::-1]).T if self.transposed else weights.reshape(shape)}
         if self.bias is not None:
             parts[self.bias] = values[-1].reshape(leaves[self.bias].shape)
         return parts
@@ -83,7 +84,8 @@ class Block:
     Attributes:
         shift: u, the mean in units of the prior's standard deviation.
         log_ratio: ρ, the logarithm of the variance over the prior's.
-        basis: V, orthonormal columns over a dense layer's inputs; None for the weights' own axes.
+        basis: V, orthonormal columns over a kernel's inputs, which are all its axes but the last; None for
+            the weights' own axes.
         slot: The leaves that it covers.
     """
 
@@ -147,8 +149,7 @@ class Block:
     def check(self, leaves: Sequence[Any], name: str) -> None:
         """Refuse a block for which `kl` would not be the divergence of what the samplers draw."""
         weights = leaves[self.slot.weights]
-        is_dense = self.slot.bias is not None or self.slot.transposed or self.basis is not None
-        if is_dense and weights.ndim != 2:
+        if self.slot.bias is not None and weights.ndim != 2:
             raise InputError(f"The posterior treats {name} as a dense layer, but it is not a matrix.")
         if not self._fits(leaves):
             raise InputError(f"The posterior's arrays for {name} do not fit its shape {weights.shape}.")
@@ -169,10 +170,15 @@ class Block:
         if self.slot.bias is not None and leaves[self.slot.bias].size != shape[1]:
             return False
         if self.basis is not None:
-            if self.basis.ndim != 2 or len(self.basis) != shape[0]:
+            if len(shape) < 2 or self.basis.ndim != 2 or len(self.basis) != math.prod(shape[:-1]):
                 return False
-            shape = (self.basis.shape[1], shape[1])
+            shape = (self.basis.shape[1], shape[-1])
         return self.shift.shape == self.log_ratio.shape == shape
+
+
+def as_matrix(kernel: Any) -> Any:
+    """A kernel with a column for each entry of its last axis, as a block with a basis sees it."""
+    return kernel.reshape(-1, kernel.shape[-1])
 
 
 def root(variance: jax.Array) -> jax.Array:

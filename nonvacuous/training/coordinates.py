@@ -47,6 +47,12 @@ def prior_log_variance(coordinates: Coordinates, grid: VarianceGrid, offset: jax
     return grid.confine(grid.start + (2 * offset if coordinates == "raw" else offset))
 
 
+def prior_offset(coordinates: Coordinates, grid: VarianceGrid, log_variance: Any) -> Any:
+    """The inverse of `prior_log_variance`, away from the ends of the grid."""
+    offset = np.asarray(log_variance, np.float32) - np.float32(grid.start)
+    return offset / 2 if coordinates == "raw" else offset
+
+
 def to_whitened(
     coordinates: Coordinates,
     grid: VarianceGrid,
@@ -58,6 +64,15 @@ def to_whitened(
     if coordinates == "raw":
         return location * jnp.exp(-log_variance / 2), 2 * spread + (_start(grid) - log_variance)
     return location, spread
+
+
+def from_whitened(
+    coordinates: Coordinates, grid: VarianceGrid, shift: Any, log_ratio: Any, log_variance: Any
+) -> tuple[Any, Any]:
+    """The inverse of `to_whitened`: a block's location and spread."""
+    if coordinates == "raw":
+        return shift * jnp.exp(log_variance / 2), (log_ratio + log_variance - _start(grid)) / 2
+    return shift, log_ratio
 
 
 def kl_estimate(
@@ -146,18 +161,23 @@ class _ActiveUnits(Block):
         return (super().noise_shape[0], self.width)
 
 
-def active_units(prior: Prior, slot: Slot, array: jax.Array) -> jax.Array:
+def active_units(prior: Prior, slot: Slot, array: Any) -> Any:
     """A dense layer's columns for the units that its taper has not silenced. Only those are trained."""
-    profile = prior.layer_of(slot.weights).taper.profile(array.shape[1])
-    return array[:, : int((profile > _SILENT).sum())]
+    return array[:, : active_unit_count(prior, slot)]
+
+
+def active_unit_count(prior: Prior, slot: Slot) -> int:
+    """How many of a dense layer's units its taper has not silenced."""
+    width = slot.shape(jax.tree.leaves(prior.mean))[1]
+    return int((prior.layer_of(slot.weights).taper.profile(width) > _SILENT).sum())
 
 
 def as_block(
     shift: jax.Array, log_ratio: jax.Array, basis: jax.Array | None, slot: Slot, leaves: Sequence[Any]
 ) -> Block:
     """A block from these arrays, which may hold only the active units."""
-    width = slot.shape(leaves)[1:]
-    if shift.shape[1:] == width:
+    width = slot.shape(leaves)[-1:]
+    if shift.shape[-1:] == width:
         return Block(shift, log_ratio, basis, slot)
     return _ActiveUnits(shift, log_ratio, basis, slot, *width)
 

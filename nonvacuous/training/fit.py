@@ -37,16 +37,21 @@ from nonvacuous.training.batches import Batches
 from nonvacuous.training.checkpoint import History
 from nonvacuous.training.coordinates import Coordinates, Trainable
 from nonvacuous.training.forward import Projected, TrainingSampler
-from nonvacuous.training.job import Job, TrainingSet, training_weights
+from nonvacuous.training.job import Job, Refresh, TrainingSet, training_weights
 from nonvacuous.training.loop import minimise
 from nonvacuous.training.method import DEFAULT_BASIS, DEFAULT_TEMPERING_STEPS, Loss, LossName, Method, Trains
 from nonvacuous.training.objective import Objective, State, objective_of
 from nonvacuous.training.precompute import on_precomputed_features, projections
+from nonvacuous.training.starts import quiet_start
 from nonvacuous.training.step import checked_optimiser
 
 _EPOCHS = 40
 _MIN_STEPS = 2000
 _MAX_WARM_UP = 200
+# A network with more kernels than this is too deep to learn under the prior's own noise.
+_MAX_SHALLOW_KERNELS = 4
+# The parts of training after which every kernel's basis is measured again.
+_REFRESHES = (0.1, 0.3)
 
 
 def fit(
@@ -57,7 +62,7 @@ def fit(
     key: jax.Array,
     risk: Risk = ERROR,
     groups: Any = None,
-    start: Params | None = None,
+    start: Params | Posterior | None = None,
     variance: Params | None = None,
     optimizer: optax.GradientTransformation | None = None,
     epochs: int | None = None,
@@ -88,10 +93,13 @@ def fit(
         risk: What will be certified. For one class's error, the balanced error is minimised.
         groups: Each row's group, if rows come in groups. Every group then weighs the same.
         start: The posterior's first mean: weights that descend from `prior.mean`, or a module or a
-            `TrainState` that holds them. By default the prior's mean, or for a structured prior at an
-            initialisation, random weights near it.
-        variance: The first variance: one float, or one for each weight. By default, the prior's.
-        optimizer: Any optax optimiser or wrapper. By default `cosine_adam` over all the steps.
+            `TrainState` that holds them. A `Posterior` of the same prior is a warm start, which keeps its
+            variances and λ too. By default the prior's mean; or for a shallow network under a structured
+            prior at an initialisation, random weights near it.
+        variance: The first variance: one float, or one for each weight. By default the prior's; or for a
+            deep network at its initialisation, which could learn nothing under that, far less.
+        optimizer: Any optax optimiser or wrapper. By default `cosine_adam` over all the steps; or for a deep
+            network at its initialisation, the same with `rate=0.2` and `b2=0.99`.
         epochs: How long to train. By default 40 epochs, but at least 2,000 steps.
         steps: How long to train, in place of `epochs`.
         batch_size: Examples in a step.
@@ -104,9 +112,10 @@ def fit(
         inequality: "kl" for kl⁻¹, "sqrt" for L̂ + √(c/2), a name from `nonvacuous.bounds.relaxations`, an
             `Inequality`, or a function (error, c).
         basis: Where the posterior is diagonal. None means in the weights' own axes.
-        sampler: "auto" uses local reparameterisation where it is exact. "weights" draws once a batch.
-            "moments" is "auto" without the noise of a ReLU layer that feeds a single output, and so needs
-            fewer steps. It treats that output as Gaussian, which suits a wide layer.
+        sampler: "weights" draws all the weights once for each batch. "local" uses local reparameterisation
+            where it is exact. "moments" also integrates out the noise of a ReLU layer that feeds a single
+            output, which it treats as Gaussian. "auto" does so only for a wide layer, and draws shared
+            kernels, such as attention's, several times for each batch.
         coordinates: "whitened", or the "raw" means and log standard deviations of Dziugaite and Roy (2017).
         delta: The δ in the bound's complexity term c = (KL + C + ln(2√n/δ))/n.
         constants: Whose form of c: "maurer" or "dziugaite-roy".
@@ -147,12 +156,15 @@ def fit(
     # A TrainState's other collections saw the bound's rows, so the prior's are kept.
     start = plain(start.params if isinstance(start, TrainState) else start)
     variance = plain(variance)
-    params, state = objective.init(start, variance=variance)
-    if start is None and variance is None and _starts_on_a_saddle(prior, method):
+    # An untrained mean may drown in the prior's noise, and then the gradient is all noise too.
+    may_drown = start is None and variance is None and _is_untrained_and_free(prior, method)
+    starts_quietly = may_drown and _is_deep(prior)
+    params, state = objective.init(quiet_start(prior) if starts_quietly else start, variance=variance)
+    if may_drown and not starts_quietly and prior.family.tapered:
         params = _off_the_saddle(params, stream(key, "start"))
 
     if optimizer is None:
-        optimizer = cosine_adam(batches.steps)
+        optimizer = quick_adam(batches.steps) if starts_quietly else cosine_adam(batches.steps)
     if method.untrained:
         optimizer = _never_updating(method.untrained, optimizer)
 
@@ -170,24 +182,27 @@ def fit(
         prior=prior,
         settings={
             "prior's grid": repr((prior.grid, prior.candidates)),
-            "start": fingerprint(jax.tree.leaves((start, variance))),
+            "start": _start_fingerprint(start, variance),
             "start given": start is not None,
             "risk": objective.risk.describe(),
             **objective.method.settings(),
         },
         project=functools.partial(_projections, objective, examples, batches),
+        refresh=_refresh(objective, batches.steps),
+        posterior=replace(objective, columns=column_names(data)).posterior,
     )
     trained = minimise(job, progress, checkpoint)
     posterior = objective.posterior(trained.params, trained.state)
     return replace(posterior, columns=column_names(data)), trained.history
 
 
-def cosine_adam(steps: int, rate: float = 0.1) -> optax.GradientTransformation:
+def cosine_adam(steps: int, rate: float = 0.1, *, b2: float = 0.999) -> optax.GradientTransformation:
     """Make the optimiser that `fit` uses by default: Adam, with a short warm-up and a cosine decay to 0.
 
     Args:
         steps: How long training is. The warm-up takes a twentieth of it, but at most 200 steps.
         rate: The highest learning rate.
+        b2: The decay of Adam's mean squared gradient.
 
     Returns:
         An optax optimiser.
@@ -201,7 +216,12 @@ def cosine_adam(steps: int, rate: float = 0.1) -> optax.GradientTransformation:
     >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300, optimizer=nv.cosine_adam(300))
     """
     warm_up = min(_MAX_WARM_UP, steps // 20)
-    return optax.adam(optax.warmup_cosine_decay_schedule(0, rate, warm_up, max(steps, 1)))
+    return optax.adam(optax.warmup_cosine_decay_schedule(0, rate, warm_up, max(steps, 1)), b2=b2)
+
+
+def quick_adam(steps: int) -> optax.GradientTransformation:
+    """The optimiser for a quiet start, whose first gradients are large and must soon be forgotten."""
+    return cosine_adam(steps, 0.2, b2=0.99)
 
 
 def _batches(n: int, size: int, epochs: int | None, steps: int | None) -> Batches:
@@ -210,14 +230,29 @@ def _batches(n: int, size: int, epochs: int | None, steps: int | None) -> Batche
     return Batches.plan(n, size, epochs=epochs, steps=steps)
 
 
-def _starts_on_a_saddle(prior: Prior, method: Method) -> bool:
-    """Whether the prior's noise drowns its untrained mean, and training is free to start elsewhere.
+def _start_fingerprint(start: Params | Posterior | None, variance: Params | None) -> str:
+    if isinstance(start, Posterior):
+        return start.fingerprint()
+    return fingerprint(jax.tree.leaves((start, variance)))
 
-    From such a prior, a deep network's gradient is all noise.
-    """
+
+def _is_untrained_and_free(prior: Prior, method: Method) -> bool:
+    """Whether the prior's mean is untrained, and training is free to start elsewhere than at the prior."""
     is_untrained = prior.split is None and prior.origin != "declared"
-    is_free = method.coordinates == "whitened" and method.trains == "both"
-    return prior.family.tapered and is_untrained and is_free
+    return is_untrained and method.coordinates == "whitened" and method.trains == "both"
+
+
+def _is_deep(prior: Prior) -> bool:
+    leaves = jax.tree.leaves(prior.mean)
+    return sum(leaves[position].ndim > 1 for position in prior.free) > _MAX_SHALLOW_KERNELS
+
+
+def _refresh(objective: Objective, steps: int) -> Refresh | None:
+    """When and how to measure the bases again, if the method asks for that and any can change."""
+    basis = objective.method.basis
+    if basis is None or basis.layers != "kernels" or objective.basis_rows is None:
+        return None
+    return Refresh(objective.refreshed, tuple(int(part * steps) for part in _REFRESHES))
 
 
 @jax.jit

@@ -1,11 +1,12 @@
 """A stochastic network's forward pass in training, with short cuts that the trials never take.
 
-The examples of a batch share their weight draws. A first layer that is diagonal in a fixed basis may read
+The examples of a batch share a few weight draws. A first layer that is diagonal in a fixed basis may read
 three precomputed projections of each example. The last layer's noise is also returned as a standard
 deviation, for the loss to integrate out, and so may be that of a ReLU layer which feeds a single output.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -22,9 +23,16 @@ from nonvacuous.proof.posterior import Block, Posterior, root
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.risks.smoothing import Outputs
+from nonvacuous.training.coordinates import active_unit_count
 from nonvacuous.training.rectifier import Rectifier, rectified_moments, rectifier_of
 
-TrainingSampler = Literal["auto", "moments", "weights"]
+TrainingSampler = Literal["auto", "local", "moments", "weights"]
+
+# The sum of so many units is close enough to a Gaussian.
+_MIN_UNITS_FOR_MOMENTS = 128
+_MIN_ROWS_PER_DRAW = 16
+# A draw costs little if the rows that it serves have so many activations for each drawn weight.
+_ACTIVATIONS_PER_DRAWN_WEIGHT = 8
 
 
 class Projection(NamedTuple):
@@ -46,40 +54,81 @@ class Projected(NamedTuple):
 
 @dataclass(frozen=True)
 class Forward:
-    """Runs a network on a batch: as its `sampler` would, but for the noise that feeds any `rectifier`."""
+    """Runs a network on a batch.
+
+    Attributes:
+        sampler: It says which layers have their outputs sampled. The other weights are drawn.
+        rectifier: The ReLU, if any, whose layer's noise is integrated out.
+        rows_per_draw: At least so many rows share a draw of the weights; or with None, the whole batch does.
+    """
 
     sampler: Sampler
     rectifier: Rectifier | None
+    rows_per_draw: int | None
 
     @classmethod
     def of(cls, name: TrainingSampler, network: Network, prior: Prior) -> Self:
         check_choice("sampler", name, get_args(TrainingSampler))
         sampler = Sampler.of("weights" if name == "weights" else "auto", network, prior)
-        rectifier = rectifier_of(sampler, prior) if name == "moments" else None
-        return cls(sampler, rectifier)
+        rectifier = rectifier_of(sampler, prior) if name in ("auto", "moments") else None
+        if name != "auto":
+            return cls(sampler, rectifier, None)
+        if rectifier and active_unit_count(prior, rectifier.hidden.slot) < _MIN_UNITS_FOR_MOMENTS:
+            rectifier = None
+        return cls(sampler, rectifier, _rows_per_draw(sampler, prior))
 
     def __call__(self, posterior: Posterior, x: Batch | Projected, key: jax.Array) -> Outputs:
-        """Sample a batch. It shares its weight draws, so its examples are not independent."""
+        """Sample a batch. Its examples share weight draws, and so are not independent."""
         rows = row_count(x)
+        draws = self._draws(rows)
+        # With several draws, the batch gets a first axis over them.
+        by_draw = (draws,) if draws > 1 else ()
+        by_row = (*by_draw, rows // draws)
         shapes = []
         axes: list[int | None] = []
         for block, shape in zip(posterior.blocks, self.sampler.noise_shapes(posterior), strict=True):
             layer = self.sampler.layer_of(block)
             if layer is None:
-                shapes.append(shape)
+                shapes.append((*by_draw, *shape))
                 axes.append(None)
             else:
-                shapes.append((rows, 0) if self.integrates_out(layer) else (rows, *shape))
+                shapes.append((*by_row, 0) if self.integrates_out(layer) else (*by_row, *shape))
                 axes.append(0)
 
         def outputs(example: Any, noise: list[jax.Array]) -> Outputs:
             return _Pass(self, posterior, example, noise).outputs()
 
-        return jax.vmap(outputs, (0, axes))(x, normals(key, shapes))
+        under_one_draw = jax.vmap(outputs, (0, axes))
+        noise = normals(key, shapes)
+        if draws == 1:
+            return under_one_draw(x, noise)
+        x = jax.tree.map(lambda leaf: leaf.reshape(*by_row, *leaf.shape[1:]), x)
+        results = jax.vmap(under_one_draw)(x, noise)
+        joined: Outputs = jax.tree.map(lambda leaf: leaf.reshape(rows, -1), results)
+        return joined
+
+    def _draws(self, rows: int) -> int:
+        """The most draws among which the rows can be shared equally."""
+        most = 1 if self.rows_per_draw is None else max(1, rows // self.rows_per_draw)
+        return next(draws for draws in range(most, 0, -1) if rows % draws == 0)
 
     def integrates_out(self, layer: DenseLayer) -> bool:
         """Whether this is the hidden layer whose noise is carried through its ReLU as a variance."""
         return self.rectifier is not None and layer == self.rectifier.hidden
+
+
+def _rows_per_draw(sampler: Sampler, prior: Prior) -> int | None:
+    """How few rows a draw can serve at little cost, if a kernel is drawn. More draws steady the gradient."""
+    network = sampler.network
+    leaves = jax.tree.leaves(prior.mean)
+    local = {leaf for layer in sampler.local for leaf in layer.slot.leaves}
+    drawn = [leaves[position] for position in prior.free if position not in local]
+    # A convolution with a kernel for each draw is a grouped one, which is far slower.
+    if network.convolves or not any(leaf.ndim > 1 for leaf in drawn):
+        return None
+    drawn_weights = sum(leaf.size for leaf in drawn)
+    affordable = math.ceil(_ACTIVATIONS_PER_DRAWN_WEIGHT * drawn_weights / network.activations)
+    return max(_MIN_ROWS_PER_DRAW, affordable)
 
 
 class _Pass:

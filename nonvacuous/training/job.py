@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from nonvacuous.inputs.examples import Examples, Rows
 from nonvacuous.inputs.features import taken
 from nonvacuous.inputs.groups import Groups
 from nonvacuous.proof.network import Network
+from nonvacuous.proof.posterior import Posterior
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.risk import Risk, Targets
 from nonvacuous.training.batches import Batches
@@ -53,6 +54,13 @@ def training_weights(risk: Risk, targets: Targets, groups: Groups) -> NDArray[np
     return risk.trained.row_weights(targets, groups)
 
 
+class Refresh(NamedTuple):
+    """A `function` from the parameters and the state to new ones, to run on the host after some `steps`."""
+
+    function: Callable[[Any, Any], tuple[Any, Any]]
+    steps: tuple[int, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """What to minimise, and how.
@@ -70,6 +78,8 @@ class Job:
         prior: The prior that training starts from, or is measured from.
         settings: Whatever else the result depends on, by name. A checkpoint with others is refused.
         project: Given the state, what the function may read in place of all the features, if anything.
+        refresh: What to do between some of the steps, if anything.
+        posterior: Turns the parameters and the state into a posterior, if they stand for one.
     """
 
     stage: str
@@ -84,3 +94,5 @@ class Job:
     prior: Prior
     settings: Mapping[str, object]
     project: Callable[[Any], Any] | None = None
+    refresh: Refresh | None = None
+    posterior: Callable[[Any, Any], Posterior] | None = None

@@ -1,9 +1,10 @@
 """The one training loop: it feeds whole epochs to compiled code, and keeps the history and the checkpoint."""
 
 import contextlib
+import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -16,9 +17,10 @@ from nonvacuous.core.files import Folder
 from nonvacuous.inputs.examples import Rows
 from nonvacuous.inputs.features import is_in_memory, row_bytes
 from nonvacuous.progress import Progress, Update, check_progress
+from nonvacuous.proof.posterior import Posterior
 from nonvacuous.training.batches import Epoch, shuffle_seed
 from nonvacuous.training.checkpoint import Checkpoint, History, Signature, Snapshot
-from nonvacuous.training.job import Job
+from nonvacuous.training.job import Job, Refresh
 from nonvacuous.training.step import Carry, Step, run_steps
 
 # Features larger than this, and all but dense arrays in memory, go to the devices a piece at a time.
@@ -66,15 +68,32 @@ def minimise(job: Job, progress: Progress, folder: Folder | None, step: Step | N
         while done < job.batches.steps:
             carry, reports = runner.advance(carry, done)
             done = reports[-1].step
+            if job.refresh and done in job.refresh.steps:
+                carry = _refreshed(job, job.refresh, carry)
             history.extend(report.entry() for report in reports if report.ends_its_epoch)
             if checkpoint and (checkpoint.due() or done == job.batches.steps):
                 checkpoint.write(Snapshot(jax.tree.leaves(to_host(carry)), done, history))
             for report in reports:
-                progress(Update(job.stage, report.step, job.batches.steps, report.means))
+                update = Update(job.stage, report.step, job.batches.steps, report.means)
+                if job.posterior and report.step == done:
+                    update.posterior = functools.partial(_current_posterior, job.posterior, carry)
+                progress(update)
 
     # The results are ordinary arrays, which are tied to no devices.
     params, state = jax.device_put(to_host((carry.params, carry.state)))
     return Trained(params, state, history, step)
+
+
+def _refreshed(job: Job, refresh: Refresh, carry: Carry) -> Carry:
+    """Replace the parameters and the state. All hosts take the leader's, so they agree to the last bit."""
+    arrays, structure = jax.tree.flatten(to_host(refresh.function(*to_host((carry.params, carry.state)))))
+    arrays, _ = job.devices.from_leader(arrays, "")
+    params, state = job.devices.replicate(jax.tree.unflatten(structure, arrays))
+    return carry._replace(params=params, state=state)
+
+
+def _current_posterior(posterior_of: Callable[[Any, Any], Posterior], carry: Carry) -> Posterior:
+    return posterior_of(*jax.device_put(to_host((carry.params, carry.state))))
 
 
 def _whole_batch(job: Job, state: Any) -> tuple[Any, ...] | None:
@@ -168,7 +187,8 @@ class _Runner:
         batches = self._job.batches
         # The first epochs come one by one, so that a bad start is seen, and a first checkpoint made, at once.
         ahead = min(done // 4, max(0, self._length - batches.longest_epoch))
-        count = min(self._length, batches.epoch_of(done + ahead).end - done)
+        pauses = [step for step in self._job.refresh.steps if step > done] if self._job.refresh else []
+        count = min(done + self._length, batches.epoch_of(done + ahead).end, *pauses) - done
         carry, log, finite = self._run(carry, done, count)
         reports = list(self._reports(done, log))
         for report in reports:

@@ -25,12 +25,12 @@ from nonvacuous.inputs.groups import Groups, Unit, among, checked_groups, shares
 from nonvacuous.inputs.parameters import leaves_like
 from nonvacuous.proof.dense import DenseLayer
 from nonvacuous.proof.network import Network, trace_on
-from nonvacuous.proof.posterior import LOG_RATIO_LIMIT, Block, Posterior, Slot
+from nonvacuous.proof.posterior import LOG_RATIO_LIMIT, Block, Posterior, Slot, as_matrix
 from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.proof.sampler import layers_under
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
-from nonvacuous.training.basis import Eigenbasis, sampled_rows
+from nonvacuous.training.basis import Eigenbasis, sampled_examples
 from nonvacuous.training.coordinates import (
     Coordinates,
     Trainable,
@@ -38,8 +38,10 @@ from nonvacuous.training.coordinates import (
     as_block,
     check_start,
     from_moments,
+    from_whitened,
     kl_estimate,
     prior_log_variance,
+    prior_offset,
     to_whitened,
     whitened_distances,
     with_silent_units,
@@ -48,6 +50,7 @@ from nonvacuous.training.forward import Forward, Projected, TrainingSampler
 from nonvacuous.training.gradients import check_constants_are_frozen
 from nonvacuous.training.method import DEFAULT_BASIS, DEFAULT_TEMPERING_STEPS, Loss, LossName, Method, Trains
 from nonvacuous.training.sgd import weighted_mean
+from nonvacuous.training.starts import carried_over, check_warm_start
 
 # The running error is a plain mean at first, and then gives each batch this weight.
 _FORGETTING = 0.02
@@ -167,12 +170,15 @@ class Objective:
         info = Info(maximum * estimate, maximum * loss, maximum * error, kl, jnp.mean(log_variance))
         return value, (following, info)
 
-    def init(self, start: Params | None = None, *, variance: Params | None = None) -> tuple[Trainable, State]:
+    def init(
+        self, start: Params | Posterior | None = None, *, variance: Params | None = None
+    ) -> tuple[Trainable, State]:
         """Make the parameters and the state that training starts from.
 
         Args:
             start: The posterior's first mean, such as an SGD solution that descends from `prior.mean`. It is
                 projected onto the stored directions. It may be an NNX module. By default, the prior's mean.
+                A `Posterior` of the same prior is a warm start, which keeps its variances and λ too.
             variance: The first variance: one float, or one for each weight. By default, the prior's.
                 A structured prior's tapers multiply it.
 
@@ -187,6 +193,12 @@ class Objective:
         >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
         >>> params, state = nv.objective(model, prior, data).init(variance=0.01)
         """
+        running: tuple[Any, ...] = jax.device_put((np.float32(0.5), np.float32(1), np.int32(0)))
+        if isinstance(start, Posterior):
+            check_warm_start(self.prior, start, variance)
+            params, bases = self._resumed_from(start)
+            return params, State(bases, *running)
+
         weights = jax.tree.leaves(self.prior.mean)
         bases = self.bases
         if start is not None:
@@ -196,9 +208,30 @@ class Objective:
         if isinstance(variance, float):
             variance = jax.tree.map(lambda leaf: np.full(leaf.shape, variance), self.prior.mean)
         variances = None if variance is None else leaves_like(self.prior, variance, "variance")
-        params: Trainable = self._first_params(weights, variances, bases)
-        running: tuple[Any, ...] = jax.device_put((np.float32(0.5), np.float32(1), np.int32(0)))
-        return params, State(bases, *running)
+        return self._first_params(weights, variances, bases), State(bases, *running)
+
+    def refreshed(self, params: Trainable, state: State) -> tuple[Trainable, State]:
+        """Measure the bases again at the current mean, and carry the posterior over into them.
+
+        A hidden layer's inputs change as training goes on. No shape changes, so nothing is compiled anew,
+        and the optimiser's state may be kept. Call it between steps, outside compiled code.
+
+        Args:
+            params: The parameters after a step.
+            state: The state after that step.
+
+        Returns:
+            The parameters and the state to go on with.
+
+        >>> import jax, numpy as np, nonvacuous as nv
+        >>> x = np.random.default_rng(0).normal(size=(1000, 4))
+        >>> model = nv.MLP(hidden=(8,))
+        >>> prior = nv.Prior.at_init(model, jax.random.key(0), input_shape=(4,))
+        >>> objective = nv.objective(model, prior, (x, x[:, 0] > 0), basis=nv.Eigenbasis(None, "kernels"))
+        >>> params, state = objective.refreshed(*objective.init())
+        """
+        params, bases = self._resumed_from(self.posterior(params, state))
+        return params, state._replace(bases=bases)
 
     def posterior(self, params: Trainable, state: State) -> Posterior:
         """Turn trained parameters into a posterior, with the prior's variance rounded to its grid.
@@ -321,13 +354,43 @@ class Objective:
         if eigenbasis is None or self.basis_rows is None:
             return self.bases
         network = self.forward.sampler.network
-        bases = list(self.bases)
-        for layer in _rotated_layers(eigenbasis, network, self.prior):
-            position = self.slots.index(layer.slot)
-            if bases[position] is None or not layer.first:
-                taper = self.prior.layer_of(layer.slot.weights).taper
-                bases[position] = eigenbasis.measure(network, layer, taper, weights, self.basis_rows)
-        return tuple(bases)
+        rows = self.basis_rows
+        bases = dict(zip(self.slots, self.bases, strict=True))
+        for layer in eigenbasis.dense_layers(network, self.prior):
+            if bases[layer.slot] is None or not layer.first:
+                bases[layer.slot] = eigenbasis.of_dense_layer(network, layer, self.prior, weights, rows)
+        shared = eigenbasis.shared_kernels(network, self.prior)
+        measured = eigenbasis.of_shared_kernels(network, shared, self.prior, weights, rows)
+        bases.update(zip(shared, measured, strict=True))
+        return tuple(bases.values())
+
+    def _resumed_from(self, posterior: Posterior) -> tuple[Trainable, Bases]:
+        """The parameters that are nearest to a posterior, in the bases that are measured at its mean."""
+        prior = self.prior
+        coordinates = self.method.coordinates
+        has_moved = any(np.asarray(block.shift).any() for block in posterior.blocks)
+        bases = self._bases_at(_mean_leaves(posterior)) if has_moved else self.bases
+        carried = carried_over(posterior.blocks, self.slots, bases, jax.tree.leaves(prior.mean))
+        log_variance: Any = np.asarray(posterior.prior_log_variance)
+        parts = []
+        for slot, (shift, log_ratio) in zip(self.slots, carried, strict=True):
+            own = prior.family.log_variance_of(slot.weights, log_variance)
+            parts.append(from_whitened(coordinates, prior.grid, shift, log_ratio, own))
+        params = self._trained_part(parts, prior_offset(coordinates, prior.grid, log_variance))
+        return jax.device_put(params), bases
+
+    def _trained_part(self, parts: Sequence[tuple[Any, Any]], offset: Any) -> Trainable:
+        """Gather each block's location and spread, without the units that a taper has silenced."""
+        sampled_outputs = {layer.slot for layer in self.forward.sampler.local}
+        locations = []
+        spreads = []
+        for slot, (location, spread) in zip(self.slots, parts, strict=True):
+            if slot in sampled_outputs:
+                location = active_units(self.prior, slot, location)
+                spread = active_units(self.prior, slot, spread)
+            locations.append(location)
+            spreads.append(spread)
+        return Trainable(tuple(locations), tuple(spreads), offset)
 
     @jax.jit
     def _first_params(
@@ -335,24 +398,20 @@ class Objective:
     ) -> Trainable:
         """The parameters of the posterior that is nearest to these means and variances of the weights."""
         distances = whitened_distances(self.prior, weights)
-        sampled_outputs = {layer.slot for layer in self.forward.sampler.local}
-        locations = []
-        spreads = []
+        parts = []
         for slot, basis in zip(self.slots, bases, strict=True):
             distance = slot.gather(distances)
             variance = None if variances is None else slot.gather(variances)
             if basis is not None:
-                distance = basis.T @ distance
-                variance = None if variance is None else basis.T**2 @ variance
-            location, spread = from_moments(self.method.coordinates, self.prior.grid, distance, variance)
-            if slot in sampled_outputs:
-                location = active_units(self.prior, slot, location)
-                spread = active_units(self.prior, slot, spread)
-            locations.append(location)
-            spreads.append(spread)
-        return Trainable(
-            tuple(locations), tuple(spreads), jnp.zeros(self.prior.family.variances, jnp.float32)
-        )
+                distance = basis.T @ as_matrix(distance)
+                variance = None if variance is None else basis.T**2 @ as_matrix(variance)
+            parts.append(from_moments(self.method.coordinates, self.prior.grid, distance, variance))
+        return self._trained_part(parts, jnp.zeros(self.prior.family.variances, jnp.float32))
+
+
+@jax.jit
+def _mean_leaves(posterior: Posterior) -> list[jax.Array]:
+    return jax.tree.leaves(posterior.mean)
 
 
 _prior_log_variance = jax.jit(prior_log_variance, static_argnums=(0, 1))
@@ -392,9 +451,10 @@ def objective(
         inequality: "kl" for kl⁻¹, "sqrt" for L̂ + √(c/2), a name from `nonvacuous.bounds.relaxations`, an
             `Inequality`, or a function (error, c).
         basis: Where the posterior is diagonal. None means in the weights' own axes.
-        sampler: "auto" uses local reparameterisation where it is exact. "weights" draws once a batch.
-            "moments" is "auto" without the noise of a ReLU layer that feeds a single output, and so needs
-            fewer steps. It treats that output as Gaussian, which suits a wide layer.
+        sampler: "weights" draws all the weights once for each batch. "local" uses local reparameterisation
+            where it is exact. "moments" also integrates out the noise of a ReLU layer that feeds a single
+            output, which it treats as Gaussian. "auto" does so only for a wide layer, and draws shared
+            kernels, such as attention's, several times for each batch.
         coordinates: "whitened", or the "raw" means and log standard deviations of Dziugaite and Roy (2017).
         delta: The δ in the bound's complexity term c = (KL + C + ln(2√n/δ))/n.
         constants: Whose form of c: "maurer" or "dziugaite-roy".
@@ -448,12 +508,13 @@ def objective_of(
         class_weights[y[y >= 0]] = weights[y >= 0]
 
     forward = Forward.of(method.sampler, network, prior)
-    rotated = _rotated_layers(method.basis, network, prior)
-    slots = _slots(network, prior, [*rotated, *forward.sampler.local])
+    rotated = method.basis.dense_layers(network, prior) if method.basis else []
+    shared = method.basis.shared_kernels(network, prior) if method.basis else []
+    slots = _slots(network, prior, [*rotated, *forward.sampler.local], shared)
     made = Objective(
         prior=prior,
         bases=(None,) * len(slots),
-        basis_rows=sampled_rows(examples) if rotated else None,
+        basis_rows=sampled_examples(examples).x if rotated or shared else None,
         weights=jax.device_put(weights),
         class_weights=jax.device_put(class_weights),
         beta=None if method.beta is None else jax.device_put(np.float32(method.beta)),
@@ -467,21 +528,18 @@ def objective_of(
         unit=unit_of(groups),
     )
     made = replace(made, bases=made._bases_at(jax.tree.leaves(prior.mean)))
-    # Only a hidden layer's basis is ever measured again.
-    return replace(made, basis_rows=None) if all(layer.first for layer in rotated) else made
+    # A first dense layer's basis is never measured again.
+    is_final = not shared and all(layer.first for layer in rotated)
+    return replace(made, basis_rows=None) if is_final else made
 
 
-def _rotated_layers(basis: Eigenbasis | None, network: Network, prior: Prior) -> list[DenseLayer]:
-    """The dense layers whose posterior is diagonal in a basis of their own."""
-    leaves = jax.tree.leaves(prior.mean)
-    return [layer for layer in layers_under(prior, network) if basis and basis.covers(layer, leaves)]
-
-
-def _slots(network: Network, prior: Prior, joined: Sequence[DenseLayer]) -> tuple[Slot, ...]:
-    """The posterior's blocks: the kernel and bias of each `joined` layer, and then each other free leaf."""
+def _slots(
+    network: Network, prior: Prior, joined: Sequence[DenseLayer], shared: Sequence[Slot]
+) -> tuple[Slot, ...]:
+    """The posterior's blocks: each `joined` layer with its bias, each `shared` kernel, and other leaves."""
     dense = [layer.slot for layer in layers_under(prior, network) if layer in joined]
-    covered = {leaf for slot in dense for leaf in slot.leaves}
-    return (*dense, *(Slot(leaf) for leaf in prior.free if leaf not in covered))
+    covered = {leaf for slot in (*dense, *shared) for leaf in slot.leaves}
+    return (*dense, *shared, *(Slot(leaf) for leaf in prior.free if leaf not in covered))
 
 
 def _only_log_variance(prior: Prior) -> jax.Array | None:
