@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -20,12 +20,12 @@ from nonvacuous.core.randomness import stream, typed_key
 from nonvacuous.inputs.adapters import Model, holds_weights
 from nonvacuous.inputs.examples import Data, checked_data
 from nonvacuous.inputs.frames import column_names, data_in_order
-from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.inputs.groups import checked_groups, unit_count
 from nonvacuous.inputs.parameters import input_options
 from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.certify import DEFAULT_TRIALS, certify
 from nonvacuous.proof.counts import Count, Sample
-from nonvacuous.proof.network import trace_on
+from nonvacuous.proof.network import Network, trace_on
 from nonvacuous.proof.posterior import Posterior
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
@@ -35,7 +35,22 @@ from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.run import Run
 from nonvacuous.runs.resuming import resumable_run
-from nonvacuous.training.fit import fit
+from nonvacuous.training.basis import Eigenbasis
+from nonvacuous.training.fit import fit, quick_adam
+from nonvacuous.training.starts import quiet_start
+from nonvacuous.training.structure import structured
+
+_BASIS = Eigenbasis(128, "kernels")
+_MIN_STEPS = 4000
+_MAX_BATCH = 256
+
+
+class _Effort(NamedTuple):
+    """How long to train, and how many Monte Carlo trials to make."""
+
+    batch_size: int
+    steps: int
+    trials: int
 
 
 def prove(
@@ -53,7 +68,9 @@ def prove(
 ) -> Run:
     """Train a stochastic network under a data-free prior, and bound its risk on new examples.
 
-    It calls `Prior.at_init`, `fit` and `certify`. Call those yourself to change their other settings.
+    It reads the model's structure, and chooses a structured prior around the initialisation, a start, a basis
+    for every kernel and the length of training. Then it calls `fit`, and `certify` once. The certificate is
+    charged for each choice about the prior.
 
     Args:
         model: A Linen module; or for NNX and Equinox, a function from a key to a fresh module. An instance
@@ -73,7 +90,8 @@ def prove(
             seen to be dependent are refused before training. The certificate stores and shows it.
 
     Returns:
-        The `Run`, with its `certificate`, `posterior` and `history`.
+        The `Run`, with its `certificate`, `posterior` and `history`. Its notes hold the "batch_size" and the
+        "steps" that were chosen.
 
     >>> import jax, numpy as np, nonvacuous as nv
     >>> x = np.random.default_rng(0).normal(size=(1000, 4))
@@ -96,6 +114,10 @@ def prove(
     if test is not None:
         test = trace_on(module, prior.mean, data_in_order(test, columns), prior.frozen, risk=risk)[1]
 
+    n = unit_count(numbered_groups, np.arange(len(examples.y)))
+    prior = structured(prior, network, examples, n, risk.classifies)
+    effort = _effort(network, prior, len(examples.y))
+
     def train_and_certify(checkpoint: Path | None) -> Run:
         posterior, history = fit(
             module,
@@ -104,6 +126,11 @@ def prove(
             key=key,
             risk=risk,
             groups=groups,
+            start=quiet_start(prior),
+            optimizer=quick_adam(effort.steps),
+            steps=effort.steps,
+            batch_size=effort.batch_size,
+            basis=_BASIS,
             delta=delta,
             checkpoint=checkpoint,
             progress=progress,
@@ -117,13 +144,14 @@ def prove(
             risk=risk,
             groups=groups,
             delta=delta,
+            trials=effort.trials,
             progress=progress,
             independent=independent,
         )
-        if test is None:
-            return Run(certificate, posterior, history)
-        tested = count_test_errors(module, posterior, test, risk, key)
-        return Run(certificate, posterior, history, notes={"test_error": tested.rate})
+        notes: dict[str, float] = {"batch_size": effort.batch_size, "steps": effort.steps}
+        if test is not None:
+            notes["test_error"] = count_test_errors(module, posterior, test, risk, key, effort.trials).rate
+        return Run(certificate, posterior, history, notes)
 
     if out is None:
         return train_and_certify(None)
@@ -167,6 +195,23 @@ def _initialised(model: Any, data: Data, key: jax.Array) -> tuple[Model, Prior]:
     return module, prior
 
 
+def _effort(network: Network, prior: Prior, rows: int) -> _Effort:
+    """Spend fewer epochs and trials, and smaller batches, on a network with kernels that must be drawn.
+
+    Its examples cost far more, and a batch shares few draws, so many small steps do better than a few large.
+    """
+    leaves = jax.tree.leaves(prior.mean)
+    dense = {layer.slot.weights for layer in network.layers}
+    if all(leaves[position].ndim < 2 for position in set(prior.free) - dense):
+        min_batch, epochs, trials = 128, 40, DEFAULT_TRIALS
+    else:
+        min_batch, epochs, trials = 64, 20, 60_000
+    batch_size = min_batch
+    while batch_size < _MAX_BATCH and 2 * batch_size * _MIN_STEPS <= epochs * rows:
+        batch_size *= 2
+    return _Effort(batch_size, max(_MIN_STEPS, epochs * rows // batch_size), trials)
+
+
 def _digest(name: str, identity: Identity) -> str:
     """What a run folder knows a program by. One that could change without changing it is refused."""
     if identity.opaque:
@@ -177,13 +222,15 @@ def _digest(name: str, identity: Identity) -> str:
     return identity.digest
 
 
-def count_test_errors(model: Model, posterior: Posterior, test: Data, risk: Risk, key: jax.Array) -> Count:
+def count_test_errors(
+    model: Model, posterior: Posterior, test: Data, risk: Risk, key: jax.Array, trials: int = DEFAULT_TRIALS
+) -> Count:
     """Run Monte Carlo trials of the stochastic network on a test set, with a random stream of their own."""
     prior = posterior.prior
     network, examples = trace_on(model, prior.mean, test, prior.frozen, exact=True, risk=risk)
     sampler = Sampler.of("auto", network, prior)
     sample = Sample(examples, np.arange(len(examples.y)), risk)
-    return count_errors(sampler, posterior, sample, stream(key, "test"), DEFAULT_TRIALS, Devices.of(None))
+    return count_errors(sampler, posterior, sample, stream(key, "test"), trials, Devices.of(None))
 
 
 def check_one_host() -> None:

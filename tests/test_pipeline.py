@@ -36,10 +36,9 @@ def saved(data, tmp_path_factory):
     return nv.prove(SMALL, data, key=KEY, test=TEST, out=out, progress=updates.append), out, updates[0]
 
 
-def test_it_resumes_to_what_the_three_steps_give(saved, prior, data):
+def test_it_resumes_to_what_an_uninterrupted_call_gives(saved, data):
     run, out, first_update = saved
-    posterior, _ = nv.fit(SMALL, prior, data, key=KEY)
-    assert run.certificate == nv.certify(SMALL, prior, posterior, data, key=KEY)
+    assert run.certificate == nv.prove(SMALL, data, key=KEY).certificate
     assert first_update.done > 0
     assert not (out / "unfinished-run").exists()
 
