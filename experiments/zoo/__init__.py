@@ -1,0 +1,1 @@
+"""Ordinary models, certified with no tuning."""
