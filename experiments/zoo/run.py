@@ -75,8 +75,8 @@ def save_run(settings: Settings, fashion_dir: Path | None, folder: Path, progres
 def page(out: Path, seed: int) -> list[str]:
     paragraphs = [
         "# Ordinary models, with no tuning",
-        f"Each model of `experiments/zoo/models.py` is certified on the first {EXAMPLES:,} training images, in "
-        "ten classes and under a data-free prior. Each bound holds alone with probability at least 96.5%. "
+        f"Each model of `experiments/zoo/models.py` is certified on the first {EXAMPLES:,} training images, "
+        "in ten classes and under a data-free prior. Each bound holds alone with probability at least 96.5%. "
         "The three steps are `Prior.at_init`, `fit` and `certify`, with their defaults. The last three "
         "columns are about `prove`'s stochastic network. Each error was confirmed by whole draws of the "
         "weights, which Flax itself ran.",
