@@ -6,17 +6,19 @@ structure at all, an image's shape, and a kernel's layout.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 import scipy.fft
+from jax.extend.core import JaxprEqn
 from numpy.typing import NDArray
 
 from nonvacuous.families.structured import Structure, family_for
 from nonvacuous.families.taper import Taper
+from nonvacuous.inputs.equinox import is_equinox
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.proof.dense import DenseLayer, Graph
 from nonvacuous.proof.network import PRODUCTS, Network
@@ -24,12 +26,14 @@ from nonvacuous.proof.posterior import Slot
 from nonvacuous.proof.prior import Prior
 from nonvacuous.training.basis import layer_inputs, sampled_examples
 
-# A profile's knee is this many units for each output's root, at so many examples. It grows slowly with more.
+# With k outputs, on so many examples, a knee lies at this many units times √k. It grows slowly with more.
 _UNITS = 4.5
 _AT_EXAMPLES = 12_000
 # A layer that is not this much wider than the knee gains less from a profile than it is charged.
 _MIN_WIDTH_IN_KNEES = 2
 _MIN_IMAGE_SIDE = 8
+# A taper refuses a spectrum over a longer side.
+_MAX_IMAGE_SIDE = 4096
 # With fewer weights and fewer examples than these, the charges for a structure outweigh its gain.
 _MIN_WEIGHTS = 1000
 _MIN_EXAMPLES = 5000
@@ -63,8 +67,9 @@ def _tapers(prior: Prior, network: Network, examples: Examples, n: int, classifi
     knee = _UNITS * math.sqrt(max(2, network.outputs)) * (n / _AT_EXAMPLES) ** 0.25
     knee = max(knee, 2)
     tapers = {}
-    for slot in _with_interchangeable_units(network, graph):
-        if slot.shape(leaves)[-1] >= _MIN_WIDTH_IN_KNEES * knee:
+    for slot, use in _kernels(prior, network, graph):
+        width = slot.shape(leaves)[-1]
+        if width >= _MIN_WIDTH_IN_KNEES * knee and _are_interchangeable(graph, use, width, slot.transposed):
             tapers[prior.layer_of(slot.weights).name] = Taper(units=knee, transposed=slot.transposed)
 
     for layer in network.layers:
@@ -84,46 +89,68 @@ def _tapers(prior: Prior, network: Network, examples: Examples, n: int, classifi
 # Unit profiles
 
 
-def _with_interchangeable_units(network: Network, graph: Graph) -> Iterator[Slot]:
-    """The kernels whose units all do the same job, so that the network can do with the first few."""
+def _kernels(prior: Prior, network: Network, graph: Graph) -> Iterator[tuple[Slot, JaxprEqn]]:
+    """Each kernel that a taper can describe, with its units last, and the one equation that reads it."""
     dense = {layer.slot.weights: layer for layer in network.layers}
+    # Equinox stores a kernel with its outputs first, and a taper can follow that only in a matrix.
+    transposed = is_equinox(prior.mean)
     for position, kernel in graph.parameters.items():
         use = graph.sole_use(kernel)
         if position in dense:
-            use = graph.equations[dense[position].equation]
-        if use is None or _rank(kernel) < 2:
+            yield dense[position].slot, graph.equations[dense[position].equation]
+        elif use is None or _rank(kernel) < 2 or (transposed and _rank(kernel) > 2):
             continue
-        slot = dense[position].slot if position in dense else Slot(position)
-        width = _shape(kernel)[0 if slot.transposed else -1]
-        if use.primitive.name == "scan":
-            # A cell's kernel for one gate is as wide as the state. One for several gates is wider.
-            is_interchangeable = all(_shape(each)[-1:] == (width,) for each in use.outvars)
-        else:
-            is_product = use.primitive.name in PRODUCTS
-            is_interchangeable = is_product and _stay_together(graph, use.outvars[0], width)
-        if is_interchangeable:
-            yield slot
+        elif not _sums_over(use, kernel, 0 if transposed else _rank(kernel) - 1):
+            yield Slot(position, transposed=transposed), use
 
 
-def _stay_together(graph: Graph, outputs: Any, width: int) -> bool:
-    """Whether a layer's units stay together along the last axis until other layers read them.
+def _sums_over(use: JaxprEqn, kernel: Any, axis: int) -> bool:
+    """Whether a product sums over this axis of the kernel, which then counts inputs and not units."""
+    if use.primitive.name != "dot_general":
+        return False
+    contracted, _ = use.params["dimension_numbers"]
+    return axis in contracted[0 if use.invars[0] is kernel else 1]
+
+
+def _are_interchangeable(graph: Graph, use: JaxprEqn, width: int, transposed: bool) -> bool:
+    """Whether a kernel's units all do the same job, so that the network can do with the first few."""
+    if use.primitive.name == "scan":
+        # A cell's kernel for one gate is as wide as the state. One for several gates is wider.
+        if any(_shape(each)[-1:] != (width,) for each in use.outvars):
+            return False
+    elif use.primitive.name not in PRODUCTS:
+        return False
+    elif transposed and sum(size % width == 0 for size in _shape(use.outvars[0])) > 1:
+        # The units could not be told from the positions, nor heads and gates from whole layers.
+        return False
+    return _stay_together(graph, use.outvars, width, transposed)
+
+
+def _stay_together(graph: Graph, outputs: Sequence[Any], width: int, transposed: bool) -> bool:
+    """Whether a layer's units stay together along one axis until other layers read them.
 
     Units that are split into gates, heads or classes each have a job of their own, and none can be spared.
     """
-    pending = [outputs]
+
+    def holds_them(value: Any) -> bool:
+        # Under `vmap`, a transposed kernel's units come before the positions. Otherwise they come last.
+        sizes = _shape(value) if transposed else _shape(value)[-1:]
+        return any(size % width == 0 for size in sizes)
+
+    pending = list(outputs)
     seen: set[int] = set()
     while pending:
         value = pending.pop()
-        last_axis = _shape(value)[-1] if _rank(value) else 1
-        is_whole = last_axis % width == 0
-        # A sum over the units, as a normalisation takes, treats them all alike.
-        is_summary = last_axis == 1
-        if value is graph.output or not (is_whole or is_summary):
+        # A figure for all the units, as a normalisation takes, treats them all alike.
+        is_summary = _shape(value)[-1:] in ((), (1,))
+        if value is graph.output or not (holds_them(value) or is_summary):
             return False
         for position in set(graph.uses[value]) - seen:
             seen.add(position)
             equation = graph.equations[position]
-            if equation.primitive.name not in (*PRODUCTS, "reduce_sum", "scan"):
+            # A sum over the units reads them. One over the positions only passes them on.
+            sums_them = equation.primitive.name == "reduce_sum" and not holds_them(equation.outvars[0])
+            if not sums_them and equation.primitive.name not in (*PRODUCTS, "scan"):
                 pending.extend(equation.outvars)
     return True
 
@@ -148,7 +175,8 @@ def _image_read_by(layer: DenseLayer, network: Network, leaves: list[Any]) -> tu
     if len(sides) == 1:
         sides = [math.isqrt(inputs)] * 2
     height, width, *_ = *sides, 1, 1
-    if min(height, width) < _MIN_IMAGE_SIDE or inputs % (height * width) or len(sides) > 3:
+    sides_suit = all(_MIN_IMAGE_SIDE <= side <= _MAX_IMAGE_SIDE for side in (height, width))
+    if not sides_suit or inputs % (height * width) or len(sides) > 3:
         return None
     return height, width, inputs // (height * width)
 

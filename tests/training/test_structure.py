@@ -1,5 +1,7 @@
 """The structure that `prove` chooses, as its prior shows it."""
 
+from functools import partial
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -48,6 +50,21 @@ def gated(x):
     return head(value * nn.sigmoid(gate))
 
 
+def outputs_first(x):
+    return head(nn.Einsum((48, 12), "bti,oi->bto")(x))
+
+
+class EquinoxBody(eqx.Module):
+    """One layer, which `apply(layer, x)` runs over an example's rows, and a head."""
+
+    layer: eqx.Module
+    head: eqx.nn.Linear
+    apply: object = eqx.field(static=True)
+
+    def __call__(self, x):
+        return self.head(self.apply(self.layer, x))
+
+
 class NnxRecurrent(nnx.Module):
     def __init__(self, key):
         rngs = nnx.Rngs(key)
@@ -64,6 +81,10 @@ class NnxRecurrent(nnx.Module):
     [
         pytest.param(nv.MLP((32, 4, 32), 2), {"Dense_0", "Dense_2"}, id="wide hidden layers"),
         pytest.param(Built(lambda x: nn.Dense(40)(flat(x))), set(), id="many classes"),
+        pytest.param(Built(lambda x: nn.Conv(40, (3,))(x).mean(axis=1)), set(), id="pooled classes"),
+        pytest.param(Built(lambda x: head(nn.Dense(80)(x).mean(axis=1))), {"Dense_0"}, id="pooled units"),
+        pytest.param(Built(lambda x: nn.RNN(nn.SimpleCell(40))(x)[:, -1]), set(), id="a state of classes"),
+        pytest.param(Built(outputs_first), set(), id="inputs last"),
         pytest.param(Built(gated), set(), id="gates"),
         pytest.param(Built(lambda x: nn.Dense(32)(flat(x)).reshape(-1, 2, 16).max(-1)), set(), id="pieces"),
         pytest.param(Built(lambda x: head(nn.relu(nn.Conv(32, (3,))(x)))), {"Conv_0"}, id="filters"),
@@ -87,6 +108,34 @@ def test_an_equinox_layers_profile_is_over_its_rows(chosen):
         (True, True),
         (False, False),
     ]
+
+
+def over_rows(layer, x):
+    return jax.nn.relu(jax.vmap(layer)(x)).mean(axis=0)
+
+
+def recurrently(cell, x):
+    return jax.lax.scan(lambda state, row: (cell(row, state), None), jnp.zeros(12), x)[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "apply", "width", "profiled"),
+    [
+        (partial(eqx.nn.Linear, 12, 80), over_rows, 80, ["layer"]),
+        (partial(eqx.nn.GRUCell, 12, 12), recurrently, 12, []),
+        (partial(eqx.nn.MultiheadAttention, 2, 12), lambda layer, x: layer(x, x, x)[0], 12, []),
+        (partial(eqx.nn.Conv1d, 12, 12, 12, padding="SAME"), lambda layer, x: layer(x)[:, 0], 12, []),
+    ],
+    ids=["positions", "gates", "heads", "filters"],
+)
+def test_a_shared_equinox_layers_profile_is_never_over_its_inputs(
+    chosen, monkeypatch, make, apply, width, profiled
+):
+    monkeypatch.setattr("nonvacuous.training.structure._MIN_WEIGHTS", 0)
+    prior = chosen(lambda key: EquinoxBody(make(key=key), eqx.nn.Linear(width, 2, key=key), apply))
+    tapered = [layer for layer in prior.layers if layer.taper.units]
+    assert [layer.name for layer in tapered] == profiled
+    assert all(layer.taper.transposed for layer in tapered)
 
 
 def test_the_mean_is_the_initialisation_and_every_choice_is_charged(chosen):
