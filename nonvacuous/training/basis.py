@@ -11,10 +11,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import check_choice, check_count
-from nonvacuous.core.programs import equations
 from nonvacuous.families.taper import Layer, Taper
 from nonvacuous.inputs.equinox import is_equinox
 from nonvacuous.inputs.examples import Examples
@@ -119,14 +119,35 @@ def shared_kernels(network: Network, prior: Prior) -> list[Slot]:
 
     An embedding's rows are looked up, and a rare token's would lie outside any few directions.
     """
-    lookups = (each for each in equations(network.program) if each.primitive.name in _LOOKUPS)
-    looked_up = {id(each.invars[0]) for each in lookups}
     dense = {leaf for layer in network.layers for leaf in layer.slot.leaves}
     # Equinox stores a kernel with its outputs first, and Flax with them last.
     transposed = is_equinox(prior.mean)
-    leaves = network.program.jaxpr.invars
-    others = [at for at in prior.free if at not in dense and id(leaves[at]) not in looked_up]
-    return [Slot(at, transposed=transposed) for at in others if leaves[at].aval.ndim > 1]
+    jaxpr = network.program.jaxpr
+    looked_up = _looked_up(jaxpr)
+    leaves = jax.tree.leaves(prior.mean)
+    others = [at for at in prior.free if at not in dense and at not in looked_up]
+    return [Slot(at, transposed=transposed) for at in others if leaves[at].ndim > 1 and leaves[at].size]
+
+
+def _looked_up(jaxpr: Jaxpr) -> set[int]:
+    """The positions of the arguments whose rows are looked up, perhaps in another type or inside a loop."""
+    # A constant among the operands cannot be hashed, so variables are known by their ids.
+    tables: set[int] = set()
+    for equation in reversed(jaxpr.eqns):
+        name = equation.primitive.name
+        if name in _LOOKUPS or (name == "convert_element_type" and id(equation.outvars[0]) in tables):
+            tables.add(id(equation.invars[0]))
+        for inner in _nested_in(equation):
+            # A loop, a branch or a call hands its last operands to the program inside it.
+            operands = equation.invars[len(equation.invars) - len(inner.invars) :]
+            if len(operands) == len(inner.invars):
+                tables.update(id(operands[position]) for position in _looked_up(inner))
+    return {position for position, argument in enumerate(jaxpr.invars) if id(argument) in tables}
+
+
+def _nested_in(equation: JaxprEqn) -> list[Jaxpr]:
+    programs = (each for each in jax.tree.leaves(list(equation.params.values())) if hasattr(each, "eqns"))
+    return [getattr(each, "jaxpr", each) for each in programs]
 
 
 def sampled_examples(examples: Examples, max_rows: int = _MAX_ROWS) -> Examples:

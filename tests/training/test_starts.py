@@ -93,11 +93,38 @@ def test_a_shared_kernels_first_direction_is_where_its_inputs_vary():
     assert abs(basis[:, 0] @ direction) > 0.999
 
 
-def test_an_embedding_keeps_its_own_axes():
-    model = Built(lambda tokens: nn.Embed(20, 2)(tokens).mean(axis=1))
+class Summing(nn.Module):
+    @nn.compact
+    def __call__(self, total, token):
+        return total + nn.Embed(20, 2)(token), None
+
+
+def embedded_in_a_loop(tokens):
+    loop = nn.scan(Summing, variable_broadcast="params", split_rngs={"params": False}, in_axes=1)
+    return loop()(jnp.zeros((len(tokens), 2)), tokens)[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda tokens: nn.Embed(20, 2)(tokens).mean(axis=1),
+        lambda tokens: nn.Embed(20, 2, dtype=jnp.bfloat16)(tokens).astype(jnp.float32).mean(axis=1),
+        embedded_in_a_loop,
+    ],
+    ids=["plain", "half precision", "loop"],
+)
+def test_an_embedding_keeps_its_own_axes(body):
+    model = Built(body)
     tokens = np.random.default_rng(0).integers(20, size=(50, 3))
     prior = nv.Prior.at_init(model, KEY, input_shape=(3,), input_dtype=jnp.int32)
     assert nv.objective(model, prior, (tokens, tokens[:, 0] % 2), basis=KERNELS).init()[1].bases == (None,)
+
+
+def test_an_empty_kernel_gets_no_basis(data):
+    model = Built(lambda x: nn.Dense(2)(jnp.hstack([x, nn.Dense(0, kernel_init=nn.initializers.zeros)(x)])))
+    prior = nv.Prior.at_init(model, KEY, input_shape=(6,))
+    bases = nv.objective(model, prior, data, basis=KERNELS).init()[1].bases
+    assert sum(basis is not None for basis in bases) == 1
 
 
 def test_a_basis_that_does_not_fit_its_filters_is_refused(data):
@@ -195,12 +222,14 @@ def test_a_run_resumes_across_a_new_measurement(prior, data, tmp_path, monkeypat
 
 @pytest.mark.parametrize("structure", [None, {}])
 def test_a_deep_network_leaves_its_prior(structure):
+    """The prior's noise turns each sine by radians, so from the prior's variance the error stays at 2/3."""
+
     def deep(x):
-        for _ in range(8):
-            x = jnp.tanh(nn.Dense(12)(nn.LayerNorm(use_bias=False, use_scale=False)(x)))
+        for _ in range(6):
+            x = nn.LayerNorm(use_bias=False, use_scale=False)(jnp.sin(nn.Dense(96)(x)))
         return nn.Dense(3)(x)
 
     model = Built(deep)
     prior = nv.Prior.at_init(model, KEY, input_shape=(6,), structure=structure)
-    _, history = nv.fit(model, prior, blobs(4000, classes=3), key=KEY, steps=300, batch_size=100)
-    assert history[-1]["estimate"] < 0.5
+    _, history = nv.fit(model, prior, blobs(20_000, classes=3), key=KEY, steps=300, batch_size=50)
+    assert history[-1]["error"] < 0.2
