@@ -13,7 +13,7 @@ import numpy as np
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
 from nonvacuous.checks.independence import check_independence
 from nonvacuous.core.devices import Devices
-from nonvacuous.core.errors import InputError, check_probability
+from nonvacuous.core.errors import InputError, check_probability, first_line
 from nonvacuous.core.files import Folder
 from nonvacuous.core.identity import Identity
 from nonvacuous.core.randomness import stream, typed_key
@@ -188,11 +188,22 @@ def _initialised(model: Any, data: Data, key: jax.Array) -> tuple[Model, Prior]:
     wanted = "model must be a Linen module, or a function from a key to an NNX or Equinox module"
     if not callable(model):
         raise InputError(f"{wanted}, not a {type(model).__name__}.")
-    prior = Prior.at_init(model, key)
-    module = model(key)
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise InputError(f"model is a class. Pass a module of that class, such as {model.__name__}().")
+    # A bad key must not be blamed on the function.
+    typed_key(key)
+    try:
+        module = model(key)
+    except Exception as error:
+        raise InputError(
+            f"{wanted}, such as lambda key: Net(rngs=nnx.Rngs(key)) or lambda key: Net(key=key). "
+            f"Calling this one with a key fails: {first_line(error)}"
+        ) from error
+    if isinstance(module, nn.Module):
+        raise InputError("This function gives a Linen module, which needs no key. Pass the module itself.")
     if not holds_weights(module):
         raise InputError(f"{wanted}, but this function gives a {type(module).__name__}.")
-    return module, prior
+    return module, Prior.at_init(model, key)
 
 
 def _effort(network: Network, prior: Prior, rows: int) -> _Effort:

@@ -135,6 +135,9 @@ def test_weights_that_may_have_been_trained_are_refused(make, data):
     [
         ({"model": "mlp"}, "not a str"),
         ({"model": lambda key: [jax.random.normal(key, (6, 1))]}, "gives a list"),
+        ({"model": nv.MLP}, r"such as MLP\(\)"),
+        ({"model": lambda key: SMALL}, "Pass the module itself"),
+        ({"model": lambda params, x: x @ params}, "Calling this one with a key fails"),
         ({"delta": 2}, "delta"),
         ({"test": (TEST[0], TEST[1] + 1)}, "label"),
         ({"data": (np.repeat(TEST[0], 2, axis=0), np.repeat(TEST[1], 2))}, "repeat the features"),
