@@ -36,7 +36,7 @@ from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.batches import Batches
 from nonvacuous.training.checkpoint import History
 from nonvacuous.training.coordinates import Coordinates, Trainable
-from nonvacuous.training.forward import Projected, TrainingSampler
+from nonvacuous.training.forward import Projected, TrainingSampler, convolutions_by_patches
 from nonvacuous.training.job import Job, Refresh, TrainingSet, training_weights
 from nonvacuous.training.loop import minimise
 from nonvacuous.training.method import DEFAULT_BASIS, DEFAULT_TEMPERING_STEPS, Loss, LossName, Method, Trains
@@ -94,12 +94,14 @@ def fit(
         groups: Each row's group, if rows come in groups. Every group then weighs the same.
         start: The posterior's first mean: weights that descend from `prior.mean`, or a module or a
             `TrainState` that holds them. A `Posterior` of the same prior is a warm start, which keeps its
-            variances and λ too. By default the prior's mean; or for a shallow network under a structured
-            prior at an initialisation, random weights near it.
-        variance: The first variance: one float, or one for each weight. By default the prior's; or for a
-            deep network at its initialisation, which could learn nothing under that, far less.
-        optimizer: Any optax optimiser or wrapper. By default `cosine_adam` over all the steps; or for a deep
-            network at its initialisation, the same with `rate=0.2` and `b2=0.99`.
+            variances and λ too. By default the prior's mean; or under a structured prior at an
+            initialisation, if the start is not quiet, random weights near it.
+        variance: The first variance: one float, or one for each weight. By default the prior's. But an
+            untrained network may learn nothing under so much noise, so it gets a quiet start, with far less:
+            always if it has over four kernels, and with fewer if it has a hidden layer, the default optimiser
+            and at least 2,000 steps.
+        optimizer: Any optax optimiser or wrapper. By default `cosine_adam` over all the steps, and after a
+            quiet start the same with `rate=0.2` and `b2=0.99`.
         epochs: How long to train. By default 40 epochs, but at least 2,000 steps.
         steps: How long to train, in place of `epochs`.
         batch_size: Examples in a step.
@@ -158,7 +160,8 @@ def fit(
     variance = plain(variance)
     # An untrained mean may drown in the prior's noise, and then the gradient is all noise too.
     may_drown = start is None and variance is None and _is_untrained_and_free(prior, method)
-    starts_quietly = may_drown and _is_deep(prior)
+    is_long_default = optimizer is None and batches.steps >= _MIN_STEPS
+    starts_quietly = may_drown and _gains_by_a_quiet_start(prior, is_long_default)
     params, state = objective.init(quiet_start(prior) if starts_quietly else start, variance=variance)
     if may_drown and not starts_quietly and prior.family.tapered:
         params = _off_the_saddle(params, stream(key, "start"))
@@ -190,6 +193,7 @@ def fit(
         project=functools.partial(_projections, objective, examples, batches),
         refresh=_refresh(objective, batches.steps),
         posterior=replace(objective, columns=column_names(data)).posterior,
+        by_patches=bool(convolutions_by_patches(network, prior)),
     )
     trained = minimise(job, progress, checkpoint)
     posterior = objective.posterior(trained.params, trained.state)
@@ -242,9 +246,11 @@ def _is_untrained_and_free(prior: Prior, method: Method) -> bool:
     return is_untrained and method.coordinates == "whitened" and method.trains == "both"
 
 
-def _is_deep(prior: Prior) -> bool:
+def _gains_by_a_quiet_start(prior: Prior, is_long_default: bool) -> bool:
+    """A deep network needs one. A shallow one gains only if training has the time to shed the start's KL."""
     leaves = jax.tree.leaves(prior.mean)
-    return sum(leaves[position].ndim > 1 for position in prior.free) > _MAX_SHALLOW_KERNELS
+    kernels = sum(leaves[position].ndim > 1 for position in prior.free)
+    return kernels > _MAX_SHALLOW_KERNELS or (kernels > 1 and is_long_default)
 
 
 def _refresh(objective: Objective, steps: int) -> Refresh | None:

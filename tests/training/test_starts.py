@@ -233,3 +233,11 @@ def test_a_deep_network_leaves_its_prior(structure):
     prior = nv.Prior.at_init(model, KEY, input_shape=(6,), structure=structure)
     _, history = nv.fit(model, prior, blobs(20_000, classes=3), key=KEY, steps=300, batch_size=50)
     assert history[-1]["error"] < 0.2
+
+
+def test_a_shallow_network_on_unscaled_features_leaves_its_prior():
+    x = np.random.default_rng(0).normal(size=(2000, 10))
+    model = nv.MLP((32, 32))
+    prior = nv.Prior.at_init(model, KEY, input_shape=(10,))
+    _, history = nv.fit(model, prior, (50 * x + 128, x.sum(axis=1) > 0), key=KEY)
+    assert history[-1]["estimate"] < 0.3
