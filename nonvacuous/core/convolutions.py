@@ -1,7 +1,8 @@
 """A convolution as the product of its input's patches with its kernel.
 
 When each trial has a kernel of its own, `vmap` makes a convolution a grouped one, which is about half as fast
-as a batch of matrix products. The sums are the same.
+as a batch of matrix products. In training on a CPU, a convolution's gradient is slow too. The sums are
+the same.
 """
 
 import functools
@@ -14,8 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Var
 
+from nonvacuous.core.programs import equations
+
 # The patches take memory that the budget for activations does not count.
 _MAX_INPUTS_PER_FILTER = 16
+# Training keeps all of an example's patches for the gradient. They may hold so many numbers.
+_MAX_KEPT_FLOATS = 1 << 19
 
 
 def drawn_convolutions(jaxpr: Jaxpr, drawn: Collection[Var]) -> dict[int, Callable[..., jax.Array]]:
@@ -25,6 +30,29 @@ def drawn_convolutions(jaxpr: Jaxpr, drawn: Collection[Var]) -> dict[int, Callab
         for position, equation in enumerate(jaxpr.eqns)
         if equation.primitive.name == "conv_general_dilated" and _gains_by_patches(equation, drawn)
     }
+
+
+def trained_convolutions(jaxpr: Jaxpr, drawn: Collection[Var]) -> dict[int, Callable[..., jax.Array]]:
+    """Like `drawn_convolutions`, for training. It replaces all or none, and only on a CPU.
+
+    One convolution that is left would keep the steps out of a compiled loop.
+    """
+    by_patches = drawn_convolutions(jaxpr, drawn)
+    every = [each for each in equations(jaxpr) if each.primitive.name == "conv_general_dilated"]
+    if len(by_patches) < len(every) or sum(map(_patch_floats, every)) > _MAX_KEPT_FLOATS:
+        return {}
+    replaced: dict[int, Callable[..., jax.Array]] = {}
+    for position, on_a_cpu in by_patches.items():
+        equation = jaxpr.eqns[position]
+        elsewhere = functools.partial(equation.primitive.bind, **equation.params)
+        replaced[position] = functools.partial(jax.lax.platform_dependent, cpu=on_a_cpu, default=elsewhere)
+    return replaced
+
+
+def _patch_floats(equation: Any) -> int:
+    kernel = equation.invars[1].aval
+    filters = kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
+    return int(equation.outvars[0].aval.size * kernel.size // filters**2)
 
 
 def _gains_by_patches(equation: Any, drawn: Collection[Var]) -> bool:

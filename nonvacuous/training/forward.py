@@ -14,10 +14,11 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 import jax
 import jax.numpy as jnp
 
+from nonvacuous.core.convolutions import trained_convolutions
 from nonvacuous.core.errors import check_choice
 from nonvacuous.core.randomness import normals
 from nonvacuous.inputs.features import Batch, row_count
-from nonvacuous.proof.dense import DenseLayer
+from nonvacuous.proof.dense import DenseLayer, Graph
 from nonvacuous.proof.network import Network
 from nonvacuous.proof.posterior import Block, Posterior, root
 from nonvacuous.proof.prior import Prior
@@ -117,6 +118,12 @@ class Forward:
         return self.rectifier is not None and layer == self.rectifier.hidden
 
 
+def convolutions_by_patches(network: Network, prior: Prior) -> dict[int, Callable[..., jax.Array]]:
+    """What the forward pass runs in place of the network's convolutions, by their positions."""
+    jaxpr = network.program.jaxpr
+    return trained_convolutions(jaxpr, Graph(jaxpr, prior.free).random)
+
+
 def _rows_per_draw(sampler: Sampler, prior: Prior) -> int | None:
     """How few rows a draw can serve at little cost, if a kernel is drawn. More draws steady the gradient."""
     network = sampler.network
@@ -157,7 +164,7 @@ class _Pass:
         network = self._forward.sampler.network
         rectifier = self._forward.rectifier
         example = self._example
-        replaced: dict[int, Callable[..., jax.Array]] = {}
+        replaced = convolutions_by_patches(network, self._posterior.prior)
         for position, projection in self._projections.items():
             replaced[position] = functools.partial(_constant, projection.centre)
         if rectifier:

@@ -80,6 +80,7 @@ class Job:
         project: Given the state, what the function may read in place of all the features, if anything.
         refresh: What to do between some of the steps, if anything.
         posterior: Turns the parameters and the state into a posterior, if they stand for one.
+        by_patches: On a CPU, the function computes all of the network's convolutions as matrix products.
     """
 
     stage: str
@@ -96,3 +97,4 @@ class Job:
     project: Callable[[Any], Any] | None = None
     refresh: Refresh | None = None
     posterior: Callable[[Any, Any], Posterior] | None = None
+    by_patches: bool = False

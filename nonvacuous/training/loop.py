@@ -169,7 +169,8 @@ class _Runner:
         self._key = job.devices.replicate(job.key)
         self._resident = job.devices.replicate(resident)
         # Inside a compiled loop, XLA's CPU kernels for a convolution's gradient are many times slower.
-        self._one_step_a_call = job.data.network.convolves and job.devices.platform == "cpu"
+        convolves = job.data.network.convolves and not job.by_patches
+        self._one_step_a_call = convolves and job.devices.platform == "cpu"
         self._length = self._steps_at_once()
 
     def _steps_at_once(self) -> int:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from nonvacuous.core.convolutions import drawn_convolutions
+from nonvacuous.core.convolutions import drawn_convolutions, trained_convolutions
 
 
 def replaced(x, kernel, free=(1,), **options):
@@ -54,3 +54,30 @@ def test_any_layout_stride_padding_and_dilation_gives_the_same_sums(seed):
 def test_the_others_are_left_to_jax(shape, dtype, options, count):
     x, kernel = np.ones((1, 4, 10), dtype), np.ones(shape, dtype)
     assert len(replaced(x, kernel, window_strides=(1,), padding="SAME", **options)[1]) == count
+
+
+def two_layers(x, first, second, groups=1):
+    hidden = jax.lax.conv_general_dilated(x, first, (2, 1), "SAME")
+    return jax.lax.conv_general_dilated(hidden, second, (1, 1), "VALID", feature_group_count=groups)
+
+
+@pytest.mark.versions
+def test_training_gets_the_same_gradients():
+    rng = np.random.default_rng(0)
+    shapes = [(2, 3, 9, 8), (4, 3, 3, 2), (6, 4, 2, 3)]
+    operands = [np.float32(rng.integers(-3, 3, shape)) for shape in shapes]
+    jaxpr = jax.make_jaxpr(two_layers)(*operands).jaxpr
+    inner, outer = trained_convolutions(jaxpr, set(jaxpr.invars)).values()
+    ours = jax.grad(lambda x, first, second: (outer(inner(x, first), second) ** 2).sum(), (0, 1, 2))
+    theirs = jax.grad(lambda *each: (two_layers(*each) ** 2).sum(), (0, 1, 2))
+    for found, expected in zip(jax.jit(ours)(*operands), theirs(*operands), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(("side", "groups"), [(9, 2), (300, 1)], ids=["one is grouped", "large patches"])
+def test_training_replaces_all_or_none(side, groups):
+    shapes = [(1, 3, side, side), (4, 3, 3, 2), (6, 4 // groups, 2, 3)]
+    operands = [np.ones(shape, np.float32) for shape in shapes]
+    jaxpr = jax.make_jaxpr(functools.partial(two_layers, groups=groups))(*operands).jaxpr
+    assert drawn_convolutions(jaxpr, set(jaxpr.invars))
+    assert not trained_convolutions(jaxpr, set(jaxpr.invars))
