@@ -82,13 +82,17 @@ def kl_estimate(
     spread: jax.Array,
     log_variance: jax.Array,
 ) -> jax.Array:
-    """A block's KL in float32, for training."""
+    """A block's KL in float32, for training. It shares its exponential with the forward pass."""
     if coordinates == "whitened":
-        return jnp.sum(location**2 + (jnp.expm1(spread) - spread)) / 2
+        return jnp.sum(location**2 + (jnp.exp(spread) - 1 - spread)) / 2
     # With λ outside the sums, its gradient needs no pass over the weights.
-    log_ratio = _start(grid) - log_variance
+    held = jax.lax.stop_gradient(log_variance)
+    deviation = jnp.exp(to_whitened(coordinates, grid, location, spread, held)[1] / 2)
+    # XLA would turn a plain square into a second exponential.
+    variance = deviation * jax.lax.optimization_barrier(deviation)
     squares = jnp.sum(location**2) * jnp.exp(-log_variance)
-    squares += jnp.sum(jnp.exp(spread) ** 2) * jnp.exp(log_ratio)
+    squares += jnp.sum(variance) * jnp.exp(held - log_variance)
+    log_ratio = _start(grid) - log_variance
     return (squares - location.size * (1 + log_ratio)) / 2 - jnp.sum(spread)
 
 
