@@ -1,9 +1,13 @@
-"""What this machine can do at best, and the least time that T-600's work could then take."""
+"""What this machine can do at best, and the least time that a model's work could then take."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from experiments.benchmark.clock import Stopwatch, Timing, timed
 
@@ -49,6 +53,46 @@ def paper_step(batch: int) -> Work:
 
 def _first_layer_flops(directions: int) -> int:
     return 2 * INPUTS * UNITS + 2 * INPUTS * directions + 4 * directions * UNITS
+
+
+def counted(function: Callable[..., Any], *arguments: Any) -> Work:
+    """The products and the normal draws that a function's results need. Nothing else is counted."""
+    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    needed, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return Work(_total(needed, _flops), _total(needed, _normal_draws), bytes=0)
+
+
+def size_of(tree: Any) -> int:
+    """The bytes in a pytree's arrays."""
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def _total(program: Any, amount: Callable[[JaxprEqn], int]) -> int:
+    """Sum over the equations that run: a scan's at each turn, and of a choice only the costliest branch's."""
+    total = 0
+    for equation in program.eqns:
+        nested = [each for each in jax.tree.leaves(list(equation.params.values())) if hasattr(each, "eqns")]
+        turns = equation.params["length"] if equation.primitive.name == "scan" else 1
+        total += amount(equation) + turns * max((_total(each, amount) for each in nested), default=0)
+    return total
+
+
+def _flops(equation: Any) -> int:
+    if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
+        return 0
+    left, right, result = (each.aval.shape for each in (*equation.invars, *equation.outvars))
+    axes = equation.params["dimension_numbers"]
+    if equation.primitive.name == "dot_general":
+        (summed, _), _ = axes
+        return 2 * math.prod(result) * math.prod(left[axis] for axis in summed)
+    # A gradient's convolution pads its input, and the products with those zeros are no work.
+    sides = zip(axes.lhs_spec[2:], axes.out_spec[2:], strict=True)
+    positions = math.prod(min(left[read], result[written]) for read, written in sides)
+    return int(2 * result[axes.out_spec[0]] * positions * math.prod(right))
+
+
+def _normal_draws(equation: Any) -> int:
+    return int(equation.outvars[0].aval.size) if equation.primitive.name == "erf_inv" else 0
 
 
 class Probe(NamedTuple):

@@ -1,4 +1,4 @@
-"""Time the parts of T-600 beside this machine's limits. Run nothing else meanwhile.
+"""Time the parts of T-600 and of other models beside this machine's limits. Run nothing else meanwhile.
 
 python -m experiments.benchmark.run
 """
@@ -11,7 +11,7 @@ import jax
 
 import nonvacuous as nv
 from experiments import shared
-from experiments.benchmark import floors, fresh, jobs
+from experiments.benchmark import architectures, floors, fresh, jobs
 from experiments.benchmark.clock import Timing, side_by_side
 from experiments.benchmark.floors import Work
 
@@ -41,7 +41,7 @@ def with_floors(times: dict[str, Timing], limits: Work, n: int) -> list[Comparis
     return [
         Comparison(f"Certificate with {jobs.TRIALS:,} trials", times["certificate"], "floor", certifying),
         Comparison(
-            "A step that samples every layer, as `fit` does by default",
+            'A step that samples every layer (`sampler="local"`)',
             sampled_step,
             "floor",
             floors.sampled_step(jobs.BATCH_SIZE, jobs.DIRECTIONS).floor(limits),
@@ -74,6 +74,15 @@ def with_a_tenth(times: dict[str, Timing]) -> list[Comparison]:
     ]
 
 
+def of_architectures(
+    rows: dict[str, architectures.Row], times: dict[str, Timing], limits: Work
+) -> list[Comparison]:
+    return [
+        Comparison(name, times[name].divided(row.repeats), "floor", row.work.floor(limits))
+        for name, row in rows.items()
+    ]
+
+
 def main() -> None:
     parser = shared.argument_parser("benchmark", __doc__)
     parser.add_argument("--rounds", type=shared.whole_number(1, 99), default=5, help="default: 5")
@@ -85,6 +94,8 @@ def main() -> None:
     weights = jobs.sgd_solution(nv.MLP(), data)
     probes = floors.probes()
     stopwatches = {name: probe.stopwatch for name, probe in probes.items()} | jobs.stopwatches(data, weights)
+    rows = architectures.rows()
+    stopwatches |= {name: row.stopwatch for name, row in rows.items()}
     times = side_by_side(stopwatches, options.rounds)
     limits = floors.limits(probes, times)
 
@@ -108,6 +119,7 @@ def main() -> None:
 
     figures = {
         "limits_per_second": limits._asdict(),
+        "work": {name: row.work._asdict() for name, row in rows.items()},
         "timings": {name: timing._asdict() for name, timing in times.items()},
     }
     shared.write(options.out, {"figures.json": json.dumps(figures, indent=2) + "\n"})
@@ -119,6 +131,12 @@ def main() -> None:
         f"{limits.bytes / 1e9:.0f} GB/s of memory traffic.",
         shared.markdown(
             ["On T-600", "Ours", "Compilation", "Against", "Ratio"], [each.cells() for each in comparisons]
+        ),
+        "The floors below count matrix products, normal draws, and reading the examples and the parameters. "
+        "They count nothing for activation functions, normalisation or pooling.",
+        shared.markdown(
+            ["As `prove` runs them", "Ours", "Compilation", "Against", "Ratio"],
+            [each.cells() for each in of_architectures(rows, times, limits)],
         ),
         shared.markdown(
             ["Examples", "Trials", "Peak memory of the process, less its data"],
