@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
+from nonvacuous.core.programs import equations
+
 if TYPE_CHECKING:
     from nonvacuous.proof.network import Network
     from nonvacuous.proof.posterior import Posterior
@@ -27,8 +29,10 @@ class ChunkShape(NamedTuple):
     max_rows: int
 
 
-def chunk_shape(sampler: Sampler, posterior: Posterior, passes: int, platform: str) -> ChunkShape:
-    """The largest chunk of so many passes that fits the platform's budget."""
+def chunk_shape(
+    sampler: Sampler, posterior: Posterior, passes: int, platform: str, rows: int = 1
+) -> ChunkShape:
+    """The largest chunk of so many passes over so many rows that fits the platform's budget."""
     network = sampler.network
     prior = posterior.prior
     budget = _budget(platform)
@@ -46,7 +50,11 @@ def chunk_shape(sampler: Sampler, posterior: Posterior, passes: int, platform: s
         return ChunkShape(together, max(1, budget // (per_row + together * per_trial)))
 
     trials = max(1, budget // floats)
-    together = even_share(passes, min(trials, _MAX_PASSES_AT_ONCE))
+    max_passes = min(trials, _MAX_PASSES_AT_ONCE)
+    if any(each.primitive.name == "scan" for each in equations(network.program)):
+        # Where passes share a row, XLA rearranges their kernels at every turn of a loop. So rows come first.
+        max_passes = min(max_passes, divided_up(trials, rows))
+    together = even_share(passes, max_passes)
     return ChunkShape(together, min(trials // together, rows_at_once(network, platform)))
 
 

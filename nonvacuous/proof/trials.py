@@ -123,8 +123,8 @@ def _calls(
         # Stages count down from 2³², and calls up from 0, so a stage's key is never a call's.
         stage_key = jax.random.fold_in(key, np.uint32(2**32 - stage)) if stage else key
         stage_key = devices.replicate(stage_key)
-        passes_at_once, max_rows = chunk_shape(sampler, posterior, passes, devices.platform)
         rows_per_device = divided_up(len(positions), devices.count)
+        passes_at_once, max_rows = chunk_shape(sampler, posterior, passes, devices.platform, rows_per_device)
         size = devices.count * even_share(rows_per_device, max_rows)
 
         for chunk_number, chunk in enumerate(chunks(sample.examples, sample.rows[positions], size)):
