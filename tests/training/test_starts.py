@@ -239,5 +239,5 @@ def test_a_shallow_network_on_unscaled_features_leaves_its_prior():
     x = np.random.default_rng(0).normal(size=(2000, 10))
     model = nv.MLP((32, 32))
     prior = nv.Prior.at_init(model, KEY, input_shape=(10,))
-    _, history = nv.fit(model, prior, (50 * x + 128, x.sum(axis=1) > 0), key=KEY)
+    _, history = nv.fit(model, prior, (50 * x + 128, x @ np.resize([1, -1], 10) > 0), key=KEY)
     assert history[-1]["estimate"] < 0.3
