@@ -238,7 +238,7 @@ def a_basis_that_is_not_orthonormal_and_no_check_of_it(plant):
         basis = np.asarray(right(*arguments))
         return jnp.asarray(basis + np.roll(basis, 1, axis=1) / 2)
 
-    plant.method(nv.Eigenbasis, "measure", skewed)
+    plant.method(nv.Eigenbasis, "of_dense_layer", skewed)
     plant.method(Block, "check", lambda *_: None)
 
 

@@ -82,10 +82,11 @@ def kl_estimate(
     spread: jax.Array,
     log_variance: jax.Array,
 ) -> jax.Array:
-    """A block's KL in float32, for training. It shares its exponential with the forward pass."""
+    """A block's KL in float32, for training."""
     if coordinates == "whitened":
-        return jnp.sum(location**2 + (jnp.exp(spread) - 1 - spread)) / 2
+        return jnp.sum(location**2 + (jnp.expm1(spread) - spread)) / 2
     # With λ outside the sums, its gradient needs no pass over the weights.
+    # The deviations are computed as the forward pass computes them, so the two share one exponential.
     held = jax.lax.stop_gradient(log_variance)
     deviation = jnp.exp(to_whitened(coordinates, grid, location, spread, held)[1] / 2)
     # XLA would turn a plain square into a second exponential.

@@ -94,8 +94,8 @@ def test_projections_train_as_the_features_do_and_resume_on_the_stored_basis(
     with pytest.raises(KeyboardInterrupt):
         fit(checkpoint=tmp_path, progress=interrupt)
     # Another machine may give an eigenvector the other sign.
-    measure = nv.Eigenbasis.measure
-    monkeypatch.setattr(nv.Eigenbasis, "measure", lambda *each: -measure(*each))
+    measure = nv.Eigenbasis.of_dense_layer
+    monkeypatch.setattr(nv.Eigenbasis, "of_dense_layer", lambda *each: -measure(*each))
     assert fit(checkpoint=tmp_path)[0].fingerprint() == projected.fingerprint()
 
 
