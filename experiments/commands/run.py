@@ -68,7 +68,7 @@ def checks(bench: Bench) -> list[str]:
     checking = profile.func_profiles[CHECKS]
     return [
         "# The checks for dependent rows in `reproduce T-600`",
-        f"This is one run under Python's profiler. The checks were called {checking.ncalls} times, and took "
+        "This is one run under Python's profiler. The checks took "
         f"{checking.cumtime:.1f} s of its {profile.total_tt:.0f} s of processor time: "
         f"{checking.cumtime / profile.total_tt:.1%}.",
     ]
