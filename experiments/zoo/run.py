@@ -18,6 +18,7 @@ import nonvacuous as nv
 from experiments import shared
 from experiments.records.settings import Checks
 from experiments.records.steps import confirmed
+from experiments.records.tasks import Data
 from experiments.zoo.models import MODELS
 from nonvacuous.bounds.rounding import rounded_up
 from nonvacuous.progress import Progress
@@ -53,7 +54,7 @@ class Settings(NamedTuple):
 
 def save_run(settings: Settings, fashion_dir: Path | None, folder: Path, progress: Progress) -> None:
     train, test = nv.dataset(settings.data, None if settings.data == "mnist" else fashion_dir)
-    data = train.take(slice(EXAMPLES))
+    data = Data(*train.take(slice(EXAMPLES)))
     model = MODELS[settings.model]()
     key = jax.random.key(settings.seed)
 
