@@ -73,7 +73,7 @@ class Eigenbasis:
         if self.layers != "kernels":
             return []
         leaves = jax.tree.leaves(prior.mean)
-        kernels = shared_kernels(network, prior)
+        kernels = _other_kernels(network, prior)
         return [slot for slot in kernels if 1 < math.prod(slot.shape(leaves)[:-1]) <= _MAX_INPUTS]
 
     def of_dense_layer(
@@ -114,7 +114,7 @@ class Eigenbasis:
         return jnp.asarray(leading.astype(np.float32))
 
 
-def shared_kernels(network: Network, prior: Prior) -> list[Slot]:
+def _other_kernels(network: Network, prior: Prior) -> list[Slot]:
     """The free matrices and filters that belong to no dense layer, apart from embeddings.
 
     An embedding's rows are looked up, and a rare token's would lie outside any few directions.

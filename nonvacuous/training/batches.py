@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from nonvacuous.core.chunks import divided_up
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import seed_bytes
 
@@ -41,7 +42,7 @@ class Batches:
         size = min(int(size), n)
         if epochs is not None and steps is None:
             check_count("epochs", epochs, minimum=0)
-            return cls(n, size, _divided_up(int(epochs) * n, size))
+            return cls(n, size, divided_up(int(epochs) * n, size))
         if steps is not None and epochs is None:
             check_count("steps", steps, minimum=0, maximum=2**31 - 1)
             return cls(n, size, int(steps))
@@ -50,13 +51,13 @@ class Batches:
     @property
     def longest_epoch(self) -> int:
         """The most steps that start in one epoch."""
-        return _divided_up(self.n, self.size)
+        return divided_up(self.n, self.size)
 
     def epoch_of(self, step: int) -> Epoch:
         """The epoch in which a step starts."""
         finished = step * self.size // self.n
-        first = _divided_up(finished * self.n, self.size)
-        end = _divided_up((finished + 1) * self.n, self.size)
+        first = divided_up(finished * self.n, self.size)
+        end = divided_up((finished + 1) * self.n, self.size)
         return Epoch(finished + 1, first, min(end, self.steps))
 
     def opens_an_epoch(self, step: int, count: int) -> NDArray[np.bool_]:
@@ -87,7 +88,3 @@ def _shuffle(seed: tuple[int, ...], epoch: int, n: int) -> NDArray[np.int32]:
 
 _short_shuffle = functools.lru_cache(maxsize=2048)(_shuffle)
 _long_shuffle = functools.lru_cache(maxsize=3)(_shuffle)
-
-
-def _divided_up(total: int, size: int) -> int:
-    return -(-total // size)

@@ -171,6 +171,7 @@ def fit(
     if method.untrained:
         optimizer = _never_updating(method.untrained, optimizer)
 
+    posterior_of = replace(objective, columns=column_names(data)).posterior
     job = Job(
         stage="PAC-Bayes training",
         # The loop feeds each batch its weights.
@@ -192,12 +193,11 @@ def fit(
         },
         project=functools.partial(_projections, objective, examples, batches),
         refresh=_refresh(objective, batches.steps),
-        posterior=replace(objective, columns=column_names(data)).posterior,
+        posterior=posterior_of,
         by_patches=bool(convolutions_by_patches(network, prior)),
     )
     trained = minimise(job, progress, checkpoint)
-    posterior = objective.posterior(trained.params, trained.state)
-    return replace(posterior, columns=column_names(data)), trained.history
+    return posterior_of(trained.params, trained.state), trained.history
 
 
 def cosine_adam(steps: int, rate: float = 0.1, *, b2: float = 0.999) -> optax.GradientTransformation:

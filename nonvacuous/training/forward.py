@@ -261,10 +261,6 @@ def _mean_squares(posterior: Posterior, block: Block) -> jax.Array:
     no_noise = jnp.zeros(block.noise_shape, jnp.float32)
     mean = posterior.leaves_with([(block, no_noise)])[block.slot.weights]
     log_ratio = posterior.prior.family.stretched(block).log_ratio[:, 0]
-    ratio = variance_ratios(block.basis, log_ratio)
+    # Each weight's variance over the prior's.
+    ratio = jnp.exp(log_ratio) if block.basis is None else 1 + block.basis**2 @ jnp.expm1(log_ratio)
     return mean.ravel() ** 2 + posterior.scale(block) ** 2 * ratio[: mean.size]
-
-
-def variance_ratios(basis: jax.Array | None, log_ratio: jax.Array) -> jax.Array:
-    """Each weight's variance over the prior's, from a block's log-ratios along its basis."""
-    return jnp.exp(log_ratio) if basis is None else 1 + basis**2 @ jnp.expm1(log_ratio)
