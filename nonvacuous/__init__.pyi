@@ -15,6 +15,7 @@ from .core.errors import InputError as InputError
 from .core.errors import NonvacuousError as NonvacuousError
 from .datasets.mnist import binary_mnist as binary_mnist
 from .datasets.named import dataset as dataset
+from .distributions import Distribution as Distribution
 from .families.grid import VarianceGrid as VarianceGrid
 from .families.search_space import Member as Member
 from .families.search_space import SearchSpace as SearchSpace
@@ -26,6 +27,7 @@ from .pipeline import prove as prove
 from .predictions import Uncertified as Uncertified
 from .predictions import error_rate as error_rate
 from .predictions import predict as predict
+from .predictions import stochastic_network as stochastic_network
 from .proof.certificate import Certificate as Certificate
 from .proof.certify import certify as certify
 from .proof.certify import certify_as as certify_as
@@ -47,6 +49,7 @@ from .training.fit import cosine_adam as cosine_adam
 from .training.fit import fit as fit
 from .training.objective import Objective as Objective
 from .training.objective import objective as objective
+from .training.sequence import next_prior as next_prior
 from .training.sgd import train as train
 
 __version__: str

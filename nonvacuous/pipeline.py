@@ -15,6 +15,7 @@ from nonvacuous.checks.independence import check_independence
 from nonvacuous.core.devices import Devices
 from nonvacuous.core.errors import InputError, check_probability, first_line
 from nonvacuous.core.files import Folder
+from nonvacuous.core.hashing import checksum, fingerprint
 from nonvacuous.core.identity import Identity
 from nonvacuous.core.randomness import stream, typed_key
 from nonvacuous.inputs.adapters import Model, holds_weights
@@ -30,6 +31,7 @@ from nonvacuous.proof.posterior import Posterior
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.proof.trials import count_errors
+from nonvacuous.risks.reference import Paired
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
@@ -43,6 +45,7 @@ from nonvacuous.training.structure import structured
 _BASIS = Eigenbasis(128, "kernels")
 _MIN_STEPS = 4000
 _MAX_BATCH = 256
+_BERNSTEIN_TRIALS = 4
 
 
 class _Effort(NamedTuple):
@@ -70,7 +73,8 @@ def prove(
 
     It reads the model's structure, and chooses a structured prior around the initialisation, a start, a basis
     for every kernel and the length of training. Then it calls `fit`, and `certify` once. The certificate is
-    charged for each choice about the prior.
+    charged for each choice about the prior. A regression, a log-loss or an excess is bounded by Bernstein's
+    inequality, and any other risk by PAC-Bayes-kl.
 
     Args:
         model: A Linen module; or for NNX and Equinox, a function from a key to a fresh module. An instance
@@ -109,6 +113,7 @@ def prove(
 
     # Whatever can be refused is refused before training.
     network, examples = trace_on(module, prior.mean, data, prior.frozen, risk=risk)
+    risk = risk.sized(network.shape)
     numbered_groups = checked_groups(groups, len(examples.y))
     check_independence(examples, numbered_groups, risk, independent)
     if test is not None:
@@ -116,7 +121,8 @@ def prove(
 
     n = unit_count(numbered_groups, np.arange(len(examples.y)))
     prior = structured(prior, network, examples, n, risk.classifies)
-    effort = _effort(network, prior, len(examples.y))
+    inequality = "bernstein" if risk.suits_bernstein else "kl"
+    effort = _effort(network, prior, len(examples.y), inequality)
 
     def train_and_certify(checkpoint: Path | None) -> Run:
         posterior, history = fit(
@@ -131,6 +137,7 @@ def prove(
             steps=effort.steps,
             batch_size=effort.batch_size,
             basis=_BASIS,
+            inequality=inequality,
             delta=delta,
             checkpoint=checkpoint,
             progress=progress,
@@ -145,6 +152,7 @@ def prove(
             groups=groups,
             delta=delta,
             trials=effort.trials,
+            inequality=inequality,
             progress=progress,
             independent=independent,
         )
@@ -160,7 +168,10 @@ def prove(
     if risk.own:
         # Its name stays when its function is edited, so it is known by its traced program.
         logits = np.zeros((1, network.outputs), np.float32)
-        loss = _digest("loss", Identity.at(risk.clipped, logits, examples.y[:1]))
+        targets = risk.loss_targets(examples)
+        loss = _digest("loss", Identity.at(risk.clipped, logits, targets[:1]))
+        if isinstance(targets, Paired):
+            loss = checksum([loss, fingerprint([targets.reference])])
     settings = {
         "data": examples.fingerprint(numbered_groups),
         "columns": columns,
@@ -206,7 +217,7 @@ def _initialised(model: Any, data: Data, key: jax.Array) -> tuple[Model, Prior]:
     return module, Prior.at_init(model, key)
 
 
-def _effort(network: Network, prior: Prior, rows: int) -> _Effort:
+def _effort(network: Network, prior: Prior, rows: int, inequality: str) -> _Effort:
     """Spend fewer epochs and trials, and smaller batches, on a network with kernels that must be drawn.
 
     Its examples cost far more, and a batch shares few draws, so many small steps do better than a few large.
@@ -217,6 +228,9 @@ def _effort(network: Network, prior: Prior, rows: int) -> _Effort:
         min_batch, epochs, trials = 128, 40, DEFAULT_TRIALS
     else:
         min_batch, epochs, trials = 64, 20, 60_000
+    if inequality == "bernstein":
+        # Monte Carlo gains nothing from a small spread, so its slack would be the larger one.
+        trials *= _BERNSTEIN_TRIALS
     batch_size = min_batch
     while batch_size < _MAX_BATCH and 2 * batch_size * _MIN_STEPS <= epochs * rows:
         batch_size *= 2
@@ -240,7 +254,7 @@ def count_test_errors(
     prior = posterior.prior
     network, examples = trace_on(model, prior.mean, test, prior.frozen, exact=True, risk=risk)
     sampler = Sampler.of("auto", network, prior)
-    sample = Sample(examples, np.arange(len(examples.y)), risk)
+    sample = Sample(examples, np.arange(len(examples.y)), risk.sized(network.shape)).with_reference()
     return count_errors(sampler, posterior, sample, stream(key, "test"), trials, Devices.of(None))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,8 @@ from nonvacuous.proof.posterior import Posterior, checked_posterior
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.proof.trials import chunks, plain_count
+from nonvacuous.risks.differences import Excess
+from nonvacuous.risks.reference import Reference, chunked_rows
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
@@ -66,7 +69,8 @@ def predict(
         frequencies: Draw so many times for each example, and return how often it got each class.
 
     Returns:
-        Each example's class number; for a regression, its value; for a custom risk, its outputs.
+        Each example's class number; for a regression, its value; for the log-loss, the smoothed
+        probabilities; for a custom risk, its outputs.
         With `frequencies`, an `Uncertified`.
 
     >>> import jax, numpy as np, nonvacuous as nv
@@ -89,13 +93,14 @@ def predict(
     is_compiled = _is_compiled(posterior, x, key)
     weights = posterior.prior.mean if is_compiled else posterior.probe()
     network, x = _network_and_features(model, posterior.prior, weights, x, risk, is_compiled)
+    risk = risk.sized(network.shape)
     sampler = Sampler.of("auto", network, posterior.prior)
     arranged = sampler.arranged(posterior)
     noise_key = stream(key, "predict")
 
     def answer(batch: Batch, chunk_index: int) -> Any:
         if frequencies is None:
-            return risk.predictions(_sampled_logits(sampler, arranged, batch, noise_key, chunk_index))
+            return risk.answers(_sampled_logits(sampler, arranged, batch, noise_key, chunk_index), batch)
         chunk_key = jax.random.fold_in(noise_key, chunk_index)
         return _frequencies(sampler, arranged, batch, chunk_key, frequencies)
 
@@ -115,7 +120,7 @@ def plain_predictions(model: Model, prior: Prior, networks: Sequence[Params], x:
     def answer(batch: Batch, chunk_index: int) -> jax.Array:
         logits = (batch_logits(network, jax.tree.leaves(params), batch) for params in networks)
         if len(networks) == 1:
-            return risk.predictions(next(logits))
+            return risk.sized(network.shape).answers(next(logits), batch)
         votes = functools.reduce(jnp.add, map(_one_hot_answers, logits))
         return jnp.asarray(votes.argmax(axis=1), jnp.int32)
 
@@ -205,6 +210,80 @@ def _in_chunks(answer: Callable[[Batch, int], jax.Array], x: Features, max_rows:
     return np.concatenate(answers)[:n]
 
 
+def stochastic_network(model: Model, posterior: Posterior) -> Reference:
+    """Make a posterior's stochastic network the reference of `risks.excess`.
+
+    Each example gets its own draw of the weights. The draws follow from the posterior's hash and the row's
+    number, so `verify` can repeat them.
+
+    Args:
+        model: The posterior's model.
+        posterior: It must not have seen the examples that the excess is bounded on.
+
+    Returns:
+        What to pass as `over=`.
+
+    >>> import jax, numpy as np, nonvacuous as nv
+    >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    >>> data, model, key = (x, x[:, 0] > x[:, 1]), nv.MLP(hidden=(8,)), jax.random.key(0)
+    >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
+    >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300)
+    >>> gain = nv.risks.excess(nv.risks.error(), over=nv.stochastic_network(model, posterior))
+    >>> nv.error_rate(model, prior.mean, data, risk=gain) > 0
+    True
+    """
+
+    def on_a_batch(x: Batch) -> Any:
+        raise InputError("A stochastic reference draws for each row of the data, and not for a batch.")
+
+    return _StochasticReference(on_a_batch, model, checked_posterior(posterior))
+
+
+@dataclass(frozen=True, eq=False)
+class _StochasticReference(Reference):
+    model: Model
+    posterior: Posterior
+
+    @property
+    def name(self) -> str:
+        return "the earlier stochastic network"
+
+    def scores(self, excess: Excess, examples: Examples) -> Any:
+        posterior = self.posterior
+        network, _ = _network_and_features(
+            self.model, posterior.prior, posterior.probe(), examples.x, excess.risk, is_compiled=False
+        )
+        if network.shape != excess.shape:
+            raise InputError(f"The reference has outputs of shape {network.shape}, not {excess.shape}.")
+        sampler = Sampler.of("auto", network, posterior.prior)
+        arranged = sampler.arranged(posterior)
+        _, max_rows = chunk_shape(sampler, arranged, 1, jax.default_backend())
+        words = np.frombuffer(bytes.fromhex(posterior.fingerprint()), "<u4")[:2]
+        key = jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
+        numbers = np.arange(len(examples.y), dtype=np.uint32)
+        scores = []
+        for rows in chunked_rows(examples, excess.shape, max_rows):
+            x, labels = examples.take(rows)
+            logits = _logits_by_row_number(sampler, arranged, x, key, numbers[rows])
+            if not jnp.isfinite(logits).all():
+                raise InputError("The reference's outputs are not all finite.")
+            scores.append(np.asarray(excess.reference_scores(logits, jnp.asarray(labels))))
+        return np.concatenate(scores)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits_by_row_number(
+    sampler: Sampler, posterior: Posterior, x: Batch, key: jax.Array, numbers: jax.Array
+) -> jax.Array:
+    """Each example's logits under weights of its own, which do not depend on how the rows are chunked."""
+
+    def one_example(example: Any, number: jax.Array) -> jax.Array:
+        batch = jax.tree.map(lambda leaf: leaf[None], example)
+        return sampler.independent(posterior, batch, jax.random.fold_in(key, number), 1)[0, 0]
+
+    return jax.vmap(one_example)(x, numbers)
+
+
 def error_rate(model: Model, params: Params, data: Data, *, risk: Risk = ERROR, groups: Any = None) -> float:
     """Measure one ordinary network's error, or another risk. This is not a certificate.
 
@@ -227,5 +306,7 @@ def error_rate(model: Model, params: Params, data: Data, *, risk: Risk = ERROR, 
     params = plain(params)
     network, examples = trace_on(model, params, data, exact=True, risk=risk)
     rows = np.arange(len(examples.y))
-    sample = Sample(examples, rows, risk, checked_groups(groups, len(rows)))
+    sample = Sample(
+        examples, rows, risk.sized(network.shape), checked_groups(groups, len(rows))
+    ).with_reference()
     return plain_count(network, params, sample).rate if sample.n else float("nan")

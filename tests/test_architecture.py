@@ -18,6 +18,7 @@ PARTS = (
     *("core", "progress", "bounds", "inputs", "risks", "families", "variances", "wording", "checks"),
     "proof",
     *(
+        "distributions",
         "predictions",
         "models",
         "datasets",

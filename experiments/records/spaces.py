@@ -108,6 +108,22 @@ TEXT_ENCODERS = nv.SearchSpace(
     least=1024,
 )
 
+_VECTORS = (
+    *("first_norm.weight", "first_norm.bias", "attention.bias", "mixed.bias"),
+    *("second_norm.weight", "second_norm.bias", "widened.bias", "narrowed.bias"),
+    *("norm.weight", "norm.bias", "first position", "later positions"),
+)
+# The library's default subspace was chosen in this space, on the two texts of the records.
+SUBSPACES = nv.SearchSpace(
+    "subspaces of GPT-2",
+    {
+        **{name: (0, 16, 32, 64, 128, 256, 512, 1024, 2048) for name in _VECTORS},
+        "a norm's bias is scaled by its gain": (False, True),
+        "length": (20, 24, 32, 48, 64, 256, 320, 384),
+        "end token": (False, True),
+    },
+)
+
 
 def member_of(bank: nv.FilterBank) -> nv.Member:
     """A filter bank's place in its search space. The choices that are no argument of it are its constants."""

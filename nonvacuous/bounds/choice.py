@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from scipy.special import betainccinv
 
 from nonvacuous.bounds.inequality import Inequality, OfComplexity, Setting
@@ -69,6 +70,8 @@ _TOLERANCE = 3e-6
 
 def _check_rules(inequality: Inequality) -> None:
     """Refuse an inequality that breaks a rule at any of the probes."""
+    if inequality.functions:
+        _check_functions(inequality)
     probes = itertools.starmap(Probe, itertools.product(*_VALUES.values()))
     bounds = {probe: _bound_at(inequality, probe) for probe in probes}
     rules = (_reads_its_arguments, _stays_above_the_binomial_limit, _rises_with_the_error, _charges_its_nats)
@@ -78,10 +81,29 @@ def _check_rules(inequality: Inequality) -> None:
             raise InputError(f"The inequality {inequality.name!r} is no bound: {fault}.")
 
 
-def _bound_at(inequality: Inequality, probe: Probe) -> float:
-    """The bound, or NaN where `certify` would refuse it. A valid formula need not be defined everywhere."""
+def _check_functions(inequality: Inequality) -> None:
+    """Refuse functions that leave [0, 1], and a formula that falls when one of their means rises."""
+    means = inequality.values(np.linspace(0, 1, 65)).mean(axis=1)
+    probe = Probe(0.5, _STEP, 1000, 0.05)
+    bound = _bound_at(inequality, probe, means)
+    for number, step in enumerate(np.diag(1 - means) / 10):
+        if _bound_at(inequality, probe, means + step) < bound - _TOLERANCE:
+            raise InputError(
+                f"The inequality {inequality.name!r} is no bound: it falls when the mean of function "
+                f"{number} rises, but Monte Carlo bounds each mean from above. Use 1 minus that function."
+            )
+
+
+def _bound_at(inequality: Inequality, probe: Probe, means: Any = None) -> float:
+    """The bound, or NaN where `certify` would refuse it. A valid formula need not be defined everywhere.
+
+    By default, the means of any functions are those of a loss of 0 or 1 with the probe's error.
+    """
+    if means is None and inequality.functions:
+        means = inequality.values(np.array([0.0, 1.0])) @ [1 - probe.error, probe.error]
+    error = probe.error if means is None else means
     try:
-        bound = inequality.bound(probe.error, probe.nats + inequality.cost, Setting(probe.n, probe.delta))
+        bound = inequality.bound(error, probe.nats + inequality.cost, Setting(probe.n, probe.delta))
     except InputError:
         return math.nan
     return min(float(bound), 1.0)

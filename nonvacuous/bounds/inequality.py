@@ -7,13 +7,14 @@ true error.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from nonvacuous.bounds.differentiable import unsaturated_kl_inverse
 from nonvacuous.bounds.inversion import kl_inverse_on_host
@@ -89,6 +90,11 @@ class Inequality:
             training differentiates and a certificate evaluates in float64. It must rise with `error`, and
             adding C to `nats` must raise it at least as much as dividing `delta` by exp(C).
         cost: Nats to add to the selection cost, such as ln K if the formula takes the least of K bounds.
+        functions: Functions from a loss in [0, 1] to [0, 1], in `jax.numpy`. With them, the formula's `error`
+            is the vector of their means, and it must rise with each. They share Monte Carlo's δ equally.
+
+    Every loss is rescaled to [0, 1] first, and the bound is scaled back. A group's value of a function is
+    the mean of its rows' values.
 
     >>> import jax, numpy as np, nonvacuous as nv
     >>> def hoeffding(error, nats, n, delta):  # Hoeffding's lemma, at λ = √n
@@ -107,18 +113,42 @@ class Inequality:
     name: str
     formula: Callable[..., Any] = field(repr=False)
     cost: float = 0.0
+    functions: Sequence[Callable[[jax.Array], Any]] = field(default=(), repr=False, kw_only=True)
 
     constants: ClassVar[tuple[Constants, ...]] = ("maurer",)
     # The library's own theorems set this, and are not probed as a user's formula is.
     is_theorem: ClassVar[bool] = False
+    # It has parameters that must be fixed before any Monte Carlo trials, by `after_pilot`.
+    needs_pilot: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not (is_plain_name(self.name) and callable(self.formula)):
             raise InputError(f"An inequality needs a short, plain name and a function, unlike {self.name!r}.")
         if not (isinstance(self.cost, int | float) and 0 <= self.cost < math.inf):
             raise InputError(f"An inequality's cost must be a number of at least 0, not {self.cost!r}.")
+        if not (isinstance(self.functions, list | tuple) and all(map(callable, self.functions))):
+            raise InputError(
+                f"An inequality's functions must be a list of functions, not {self.functions!r}."
+            )
+        object.__setattr__(self, "functions", tuple(self.functions))
 
-    def bound(self, error: float, nats: float, setting: Setting) -> float:
+    def values(self, losses: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Each of the `functions` at each of the losses, in float64. The first axis is over the functions."""
+        return _own_functions_in_float64(self, losses)
+
+    def after_pilot(
+        self, means: Sequence[float], nats: float, setting: Setting, trials: Setting
+    ) -> Inequality:
+        """The form to run the `trials` for, given a pilot run's means of the functions."""
+        return self
+
+    def record(
+        self, means: Sequence[float], nats: float, setting: Setting, minimum: float, maximum: float
+    ) -> dict[str, float] | None:
+        """What a certificate stores as `bernstein`. Only that inequality has any."""
+        return None
+
+    def bound(self, error: Any, nats: float, setting: Setting) -> float:
         """The certified form: in float64, and rounded up. `nats` includes `cost`."""
         return _own_formula_in_float64(self, error, nats, setting)
 
@@ -169,19 +199,36 @@ KL: Inequality = _PacBayesKL("kl", unsaturated_kl_inverse)
 # Only a user's own inequality runs the rest.
 
 
-def _own_formula_in_float64(inequality: Inequality, error: float, nats: float, setting: Setting) -> float:
+def _own_formula_in_float64(inequality: Inequality, error: Any, nats: float, setting: Setting) -> float:
     name = inequality.name
     try:
         with jax.enable_x64(True), jax.default_device(_cpu_if_any()):
-            value = np.asarray(inequality.estimate(jnp.float64(error * UP), jnp.float64(nats * UP), setting))
+            raised = np.minimum(np.multiply(error, UP), 1) if inequality.functions else error * UP
+            value = np.asarray(inequality.estimate(jnp.float64(raised), jnp.float64(nats * UP), setting))
         # The formula's rounding is unknown, so allow for far more than a short one has.
         bound = float(value.item()) * (1 + 1024 * float(np.finfo(value.dtype).eps))
     except Exception as fault:
         raise InputError(f"The inequality {name!r} gives no number: {first_line(fault)}") from fault
-    if not error <= bound < math.inf:
-        raise InputError(f"The inequality {name!r} gives {bound:g} at an error of {error:g}: no bound.")
+    if not (0 if inequality.functions else error) <= bound < math.inf:
+        at = f"the means {error}" if inequality.functions else f"an error of {error:g}"
+        raise InputError(f"The inequality {name!r} gives {bound:g} at {at}: no bound.")
     # That allowance must not lift a value of 1 above 1.
     return as_bound(min(bound, 1) if value <= 1 else bound)
+
+
+def _own_functions_in_float64(inequality: Inequality, losses: NDArray[np.float64]) -> NDArray[np.float64]:
+    subject = f"Each function of the inequality {inequality.name!r}"
+    try:
+        with jax.enable_x64(True), jax.default_device(_cpu_if_any()):
+            results = [jax.vmap(function)(jnp.asarray(losses.ravel())) for function in inequality.functions]
+        values = np.array(results, np.float64).reshape(len(results), *losses.shape)
+    except Exception as fault:
+        raise InputError(f"{subject} must turn one loss into one number: {first_line(fault)}") from fault
+    if not ((values >= -1e-12) & (values <= 1 + 1e-12)).all():
+        raise InputError(
+            f"{subject} must lie in [0, 1], but they reach {values.min():g} and {values.max():g}."
+        )
+    return values.clip(0, 1)
 
 
 def _cpu_if_any() -> Any:

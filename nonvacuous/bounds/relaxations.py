@@ -18,6 +18,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
+from nonvacuous.bounds.bernstein import BERNSTEIN
 from nonvacuous.bounds.inequality import KL, Inequality, OfComplexity, Setting
 from nonvacuous.bounds.rounding import UP, as_bound
 from nonvacuous.core.errors import checked_amount
@@ -263,6 +264,6 @@ RELAXATIONS = (
 )
 
 INEQUALITIES: Mapping[str, Inequality] = {
-    each.name: each for each in (KL, _SquareRoot("sqrt", _square_root), *RELAXATIONS)
+    each.name: each for each in (KL, _SquareRoot("sqrt", _square_root), *RELAXATIONS, BERNSTEIN)
 }
 """The registry: every inequality that `fit` and `certify` know by name."""

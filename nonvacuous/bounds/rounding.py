@@ -59,12 +59,13 @@ def confidence_percent(delta: float) -> str:
     return f"{percent.quantize(Decimal('1e-8'), ROUND_FLOOR, _EXACT).normalize(_EXACT):f}"
 
 
-def mean_bound(bounds: Sequence[float], times: float = 1) -> float:
-    """The mean of stored bounds, rounded up to their decimals, and then multiplied exactly."""
+def mean_bound(bounds: Sequence[float], maximum: float = 1, minimum: float = 0) -> float:
+    """The mean of stored bounds, rounded up to their decimals, and then scaled exactly to this range."""
     in_last_places = [int(_EXACT.scaleb(rounded_up(each, BOUND_DECIMALS), BOUND_DECIMALS)) for each in bounds]
     mean_in_last_places = math.ceil(Fraction(sum(in_last_places), len(bounds)))
     mean = _EXACT.scaleb(mean_in_last_places, -BOUND_DECIMALS)
-    return float(_EXACT.multiply(mean, _as_printed(times)))
+    width = _EXACT.subtract(_as_printed(maximum), _as_printed(minimum))
+    return float(_EXACT.fma(mean, width, _as_printed(minimum)))
 
 
 def _as_printed(value: float) -> Decimal:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
@@ -31,13 +32,14 @@ def check_possible(stated: Certificate) -> None:
     _check_parts(stated)
     _check_example(stated)
     check_count("candidates", stated.candidates, maximum=MAX_CANDIDATES)
-    if stated.bound < risk.maximum * 10**-BOUND_DECIMALS / UP:
+    if risk.rescaled(stated.bound) < 10**-BOUND_DECIMALS * (1 - 1e-6):
         raise InputError(f"No certificate has the bound {stated.bound}.")
     # One class may have too few examples, and is then bounded by the maximum.
     n = stated.n if risk.trained == risk else MIN_EXAMPLES
     Setting(n, stated.delta, stated.constants).check()
     check_constants(stated.constants, inequality)
     _check_totals(stated)
+    _check_means(stated)
     _check_classes(stated)
     # A user's check that yields or returns its verdict would otherwise be dropped.
     if cast(Any, kind).check_figures(stated) is not None:
@@ -72,25 +74,55 @@ def _check_example(stated: Certificate) -> None:
 
 
 def _check_totals(stated: Certificate) -> None:
-    """Each total loss lies between 0 and its maximum, and a count of mistakes is a whole number."""
+    """Each total loss lies in the risk's range, and a count of mistakes is a whole number."""
     risk = stated.parts.risk
     counts_mistakes = risk.zero_one and not risk.by_class and stated.unit == "example"
     for name, total, terms in (
         ("errors", stated.errors, stated.trials),
-        ("guessing_errors", stated.guessing_errors or 0, stated.n),
-        ("holdout_errors", stated.holdout_errors or 0, stated.n),
+        ("empirical_error", None if counts_mistakes else stated.empirical_error, 1),
+        ("guessing_errors", stated.guessing_errors, stated.n),
+        ("holdout_errors", stated.holdout_errors, stated.n),
     ):
+        if total is None:
+            continue
+        rounding = terms * max(-risk.minimum, risk.maximum) * (UP - 1)
         if counts_mistakes:
             check_count(name, cast(int, total), 0, terms)
-        elif total > terms * risk.maximum * UP:
+        elif total > terms * risk.maximum + rounding:
             raise InputError(f"{name} must be at most {terms * risk.maximum:,}, not {total:,}.")
+        elif total < terms * risk.minimum - (rounding if risk.minimum else 0):
+            raise InputError(f"{name} must be at least {terms * risk.minimum:,}, not {total:,}.")
+    if stated.empirical_error < risk.minimum and counts_mistakes:
+        raise InputError(f"empirical_error must be at least 0, not {stated.empirical_error}.")
+    if (stated.reference_loss is None) != (risk.alone == risk):
+        raise InputError("A certificate has a reference's loss if, and only if, its risk is an excess.")
+
+
+def _check_means(stated: Certificate) -> None:
+    """There is a mean for each of the inequality's functions, and Bernstein's record follows from them."""
+    _, inequality, risk, _ = stated.parts
+    if len(stated.means) != len(inequality.functions) or (stated.means and risk.by_class):
+        raise InputError("A certificate needs one mean for each of its inequality's functions.")
+    if stated.means and stated.bound < stated.empirical_error:
+        raise InputError(f"The inequality {inequality.name!r} gives {stated.bound}, below the measured loss.")
+    ours = stated.parts.bernstein(stated.means, stated.nats, stated.setting) or {}
+    theirs: Any = stated.bernstein or {}
+    rounding = 1e-12 * max(-risk.minimum, risk.maximum)
+    if ours.keys() != theirs.keys() or not all(
+        math.isclose(ours[name], theirs[name], rel_tol=1e-12, abs_tol=0 if name == "u" else rounding)
+        for name in ours
+    ):
+        raise InputError("A certificate's record of Bernstein's inequality is not what its figures give.")
+    if ours and theirs["sample_mean"] < stated.empirical_error:
+        raise InputError("The mean of Bernstein's g cannot be below the mean loss.")
 
 
 def _check_classes(stated: Certificate) -> None:
     labels = [each["label"] for each in stated.classes]
     expected = list(range(max(2, len(labels)))) if stated.parts.risk.by_class else sorted(set(labels))
     possible = all(
-        each["errors"] <= each["trials"] and (each["holdout_errors"] or 0) <= each["n"] <= each["trials"]
+        0 <= each["errors"] <= each["trials"]
+        and 0 <= (each["holdout_errors"] or 0) <= each["n"] <= each["trials"]
         for each in stated.classes
     )
     if labels != expected or not possible:

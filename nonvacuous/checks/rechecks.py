@@ -70,6 +70,9 @@ def counted_again(stated: Figures, counts: Sequence[Count], *expected: Sequence[
     capped = sum(count.capped or 0 for count in counts) / members
     agree &= abs(capped - (stated.capped or 0)) <= 1e-3 + 1 / stated.n
 
+    for now, then in zip(counts[0].means, stated.means, strict=False):
+        agree &= abs(now - then) <= 2 * allowed / stated.n / stated.width + 1e-9
+
     noun = "errors" if stated.bounded.zero_one else "lost in all"
     detail = f"{sum(errors):,.10g} {noun}, against {stated.errors:,.10g} stated"
     return Check("Error", bool(agree), f"{detail}; each may differ by {allowed:.3g}")
@@ -85,8 +88,8 @@ def tolerance(stated: Figures, n: int) -> float:
     tipped = n // 10_000
     if risk.zero_one and not risk.by_class and stated.unit == "example":
         return risk.maximum * tipped
-    moved = n * (1e-6 if risk.classifies else 1e-4)
-    return risk.maximum * (tipped + moved)
+    moved = n * (1e-6 if risk.classifies and not risk.suits_bernstein else 1e-4)
+    return risk.width * (tipped + moved)
 
 
 def fresh_trials(stated: Figures) -> int:
@@ -103,8 +106,8 @@ class _Estimate(NamedTuple):
 
 def sampled_again(stated: Figures, fresh: Count) -> Check:
     """Compare fresh Monte Carlo trials with the stated ones. They agree if their intervals meet."""
-    # A comparison can fail by either end of two intervals. Each class has one, as do the total and the cap.
-    level = FALSE_ALARM / 4 / (2 + len(stated.classes))
+    # A comparison can fail by either end of two intervals. Each side figure has one, as does the total.
+    level = FALSE_ALARM / 4 / (2 + len(stated.classes) + len(stated.means))
     detail = (
         f"{figure(stated, fresh.rate)} in {fresh.trials:,} fresh trials, "
         f"against {figure(stated, stated.empirical_error)} stated"
@@ -116,16 +119,18 @@ def sampled_again(stated: Figures, fresh: Count) -> Check:
         # A balanced error's trials are not alike in weight, so it is judged by its classes alone.
         return Check("Error", True, f"{detail}; each class agrees")
 
-    then = _Estimate(stated.count.rate / stated.maximum, stated.trials)
-    now = _Estimate(fresh.rate / stated.maximum, fresh.trials)
-    allowed = stated.maximum * _allowed_gap(then, now, level)
+    then = _Estimate(max(stated.bounded.rescaled(stated.count.rate), 0), stated.trials)
+    now = _Estimate(max(stated.bounded.rescaled(fresh.rate), 0), fresh.trials)
+    allowed = stated.width * _allowed_gap(then, now, level)
     agree = abs(fresh.rate - stated.empirical_error) <= allowed
     return Check("Error", agree, f"{detail}; the tolerance is {figure(stated, allowed)}")
 
 
 def _side_figures(stated: Count, fresh: Count) -> dict[str, tuple[_Estimate, _Estimate]]:
-    """The stated and the fresh estimate of each class's error, and of the share of rows at the cap."""
+    """The stated and the fresh estimate of the classes' errors, the functions' means and the capped share."""
     pairs = {}
+    for number, (was, is_now) in enumerate(zip(stated.means, fresh.means, strict=False)):
+        pairs[f"function {number}"] = (_Estimate(was, stated.trials), _Estimate(is_now, fresh.trials))
     for then, now in zip(stated.classes, fresh.classes, strict=False):
         if then.trials and now.trials:
             pairs[f"class {then.label}"] = (

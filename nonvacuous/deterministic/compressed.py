@@ -215,7 +215,7 @@ def _compressed(on: Evaluation, weights: Sequence[jax.Array]) -> list[Quantised]
         for position, quantiser in quantisers.items():
             leaves[position], bits = leaf_and_bits(position, quantiser)
             total_bits += bits
-        error = on_some_rows.measured(leaves).rate / risk.maximum
+        error = max(risk.rescaled(on_some_rows.measured(leaves).rate), 0)
         nats = total_bits * math.log(2)
         # Unlike kl⁻¹, this relaxation still falls where the bound is vacuous.
         return float(INEQUALITIES["quadratic"].formula(np, error, nats, on.setting.n, on.setting.delta))

@@ -14,6 +14,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from nonvacuous.bounds.bernstein import BERNSTEIN
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, KL
 from nonvacuous.checks.rechecks import Check, agreement, counted_again
 from nonvacuous.core.errors import InputError, check_count
@@ -24,6 +25,7 @@ from nonvacuous.inputs.examples import Data
 from nonvacuous.progress import Progress, Update, silent
 from nonvacuous.proof.certificate import Figures, Whole
 from nonvacuous.proof.certify import certify_as
+from nonvacuous.proof.counts import Count
 from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks
 from nonvacuous.proof.posterior import Block, Posterior
 from nonvacuous.proof.prior import GridIndex, Prior
@@ -49,6 +51,7 @@ def single_draw(
     delta: float = DEFAULT_DELTA,
     risk: Risk = ERROR,
     groups: Any = None,
+    inequality: str = "kl",
     progress: Progress = silent,
     independent: bool = False,
 ) -> Run:
@@ -66,7 +69,8 @@ def single_draw(
         delta: δ, the probability that the certificate is false.
         risk: What to bound, from `nonvacuous.risks`.
         groups: Each row's group, such as its patient, if only the groups are independent.
-        progress: Called after each draw.
+        inequality: "kl"; or "bernstein", for a gain or a loss with a small spread.
+        progress: Called after each draw, and as a lone draw is scored.
         independent: Your word that the examples, or their groups, are independent. Without it, rows that are
             seen to be dependent are refused.
 
@@ -93,6 +97,7 @@ def single_draw(
         risk=risk,
         groups=groups,
         delta=delta,
+        inequality=inequality,
         progress=progress,
         independent=independent,
     )
@@ -114,6 +119,10 @@ def drawn(posterior: Posterior, seed: str, number: int) -> Draw:
     if not posterior.prior.family.gaussian:
         raise InputError(
             "A posterior without a density, as under dropout, has only a stochastic certificate."
+        )
+    if posterior.distribution_name is not None:
+        raise InputError(
+            "A distribution of your own has only a stochastic certificate: a draw needs its density."
         )
     text = f"{seed} {posterior.fingerprint()} {number}"
     noise = [_normals(f"{text} {at}", block.noise_shape) for at, block in enumerate(posterior.blocks)]
@@ -173,7 +182,7 @@ class Drawn(Kind):
         yield agreement("KL", float(np.mean([draw.log_ratio for draw in draws])), stated.kl, 1e-9)
 
     def check_error(self, stated: Figures, subject: Any, on: Evaluation) -> Check:
-        counts = [on.measured(params) for params in subject.networks]
+        counts = [on.measured(params, on.progress) for params in subject.networks]
         # The theorem is about the exact draw. If the stored one is rounded, the two must err alike.
         of_true_draws = []
         draws = self._drawn_again(stated, subject.posterior)
@@ -224,6 +233,7 @@ class SingleDraw(Drawn):
 
     name = "single-draw"
     predictor = "the one drawn network"
+    inequalities = {KL.name: KL, BERNSTEIN.name: BERNSTEIN}
     risks = "bounded"
     details = _SingleDrawDetails
 
@@ -231,13 +241,16 @@ class SingleDraw(Drawn):
         check_count("draws", self.draws, maximum=MAX_DRAWS)
         seed = seed_bytes(on.key, "draw").hex()
         cost = self.selection_cost(on.prior, on.posterior.grid_index(), {"draws": self.draws})
+        inequality = on.sample.inequality
         counts = []
         bounds = []
         for number in range(self.draws):
             draw = drawn(on.posterior, seed, number)
-            count = on.measured(draw.params)
+            count = self.measured(on, draw.params)
             counts.append(count)
-            bounds.append(KL.bound(count.rate / on.sample.risk.maximum, draw.log_ratio + cost, on.setting))
+            rescaled = max(on.sample.risk.rescaled(count.rate), 0)
+            error = count.means or rescaled
+            bounds.append(inequality.bound(error, draw.log_ratio + cost + inequality.cost, on.setting))
             on.progress(Update("Drawing networks", number + 1, self.draws, {}))
         chosen = bounds.index(min(bounds))
         # Drawing it again keeps only one network in memory.
@@ -248,6 +261,10 @@ class SingleDraw(Drawn):
             kl=best.log_ratio,
             details={"seed": seed, "draws": int(self.draws), "chosen": chosen},
         )
+
+    def measured(self, on: Evaluation, params: Params) -> Count:
+        """Measure one drawn network on the bound's rows."""
+        return on.measured(params, on.progress if self.draws == 1 else silent)
 
     def kept(self, stated: Figures) -> Iterable[int]:
         return [stated.details["chosen"]]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from nonvacuous.bounds.bernstein import BERNSTEIN
 from nonvacuous.bounds.fixed_network import BINOMIAL, CHERNOFF
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, Inequality
 from nonvacuous.checks.rechecks import Check, agreement
@@ -29,6 +30,7 @@ def holdout(
     delta: float = DEFAULT_DELTA,
     risk: Risk = ERROR,
     groups: Any = None,
+    inequality: str | None = None,
     independent: bool = False,
 ) -> Run:
     """Certify the network `prior.mean` on the rows that it never saw.
@@ -44,6 +46,7 @@ def holdout(
         delta: δ, the probability that the certificate is false.
         risk: What to bound, from `nonvacuous.risks`.
         groups: Each row's group, such as its patient, if only the groups are independent.
+        inequality: "bernstein", for a gain or a loss with a small spread. By default, the one named above.
         independent: Your word that the examples, or their groups, are independent. Without it, rows that are
             seen to be dependent are refused.
 
@@ -63,7 +66,15 @@ def holdout(
     True
     """
     certificate, network = certify_as(
-        Holdout(), model, prior, data, risk=risk, groups=groups, delta=delta, independent=independent
+        Holdout(),
+        model,
+        prior,
+        data,
+        risk=risk,
+        groups=groups,
+        delta=delta,
+        inequality=inequality,
+        independent=independent,
     )
     return Run(certificate, network)
 
@@ -72,13 +83,13 @@ class Holdout(Kind):
     """The network at the prior's mean, which was fixed before the bound's rows were seen."""
 
     name = "holdout"
-    inequalities = {BINOMIAL.name: BINOMIAL, CHERNOFF.name: CHERNOFF}
+    inequalities = {BINOMIAL.name: BINOMIAL, CHERNOFF.name: CHERNOFF, BERNSTEIN.name: BERNSTEIN}
     risks = "bounded"
     stored_as = "prior"
 
     def valid_inequalities(self, risk: Risk, unit: Unit) -> Mapping[str, Inequality]:
         inequality = holdout_inequality(risk, unit)
-        return {inequality.name: inequality}
+        return {inequality.name: inequality, BERNSTEIN.name: BERNSTEIN}
 
     def measure(self, on: Evaluation) -> Measurement:
         return Measurement(Networks(on.prior, (on.prior.mean,)), on.measured(on.prior.mean), kl=0.0)

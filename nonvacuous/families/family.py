@@ -71,6 +71,10 @@ class Family:
         """Draw the block's leaves, given the function that draws them from their Gaussian."""
         return gaussian(noise)
 
+    def allows(self, block: Block) -> bool:
+        """Whether a posterior may have this block's basis."""
+        return self.takes_a_basis or block.basis is None
+
     # What is paid for
 
     def kl_share(self, shift: jax.Array) -> float:
@@ -90,6 +94,11 @@ class Family:
         return []
 
     # Training, describing and storing. No bound rests on these.
+
+    @property
+    def bases(self) -> Mapping[Any, jax.Array]:
+        """The bases that a posterior must have, by their slots."""
+        return {}
 
     def unstretched(self, position: int, distance: jax.Array) -> jax.Array:
         """A leaf's distance from the prior's mean, divided by the factors s of `stretched`."""

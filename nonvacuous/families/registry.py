@@ -6,10 +6,11 @@ from typing import Any
 from nonvacuous.core.errors import InputError
 from nonvacuous.families.dropout import Dropout
 from nonvacuous.families.family import ONE_FAMILY, Family
+from nonvacuous.families.inherited import Inherited
 from nonvacuous.families.scaled import Scaled
 from nonvacuous.families.structured import Structured
 
-FAMILIES = (Structured, Scaled, Dropout)
+FAMILIES = (Structured, Scaled, Dropout, Inherited)
 
 
 def stored_family(description: Mapping[str, Any], arrays: Mapping[str, Any]) -> Family:

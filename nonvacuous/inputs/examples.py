@@ -23,6 +23,9 @@ Data = Any
 NO_CLASS = -(2**31)
 """In `Examples`, the label of a class that the model has no output for. Every prediction of it is wrong."""
 
+PADDING = -1
+"""The label of a place in a sequence that is not read."""
+
 Rows = NDArray[np.int64]
 """Row numbers, in rising order."""
 
@@ -106,6 +109,26 @@ def checked_labels(data: Data, rows: int, outputs: int) -> NDArray[np.int32]:
         known = _class_indices(np.where(is_unknown, 0, data.y), rows, outputs)
         return np.where(is_unknown, data.y, known)
     return _class_indices(data[1], rows, outputs)
+
+
+def checked_tokens(labels: Any, rows: int, length: int, vocabulary: int) -> NDArray[np.int32]:
+    """The labels of sequences: for each place a token, or `PADDING`. Each row needs at least one token."""
+    y = _one_for_each_row(labels, rows)
+    if y.shape != (rows, length):
+        raise InputError(
+            f"The labels have shape {y.shape}, but this model's sequences need {(rows, length)}."
+        )
+    is_valid = (y >= PADDING) & (y < vocabulary) & (y == np.round(y))
+    if not is_valid.all():
+        row, place = np.argwhere(~is_valid)[0]
+        raise InputError(
+            f"The label at place {place} of row {row} is {y[row, place]}, but must be a token from 0 to "
+            f"{vocabulary - 1}, or {PADDING} for padding."
+        )
+    is_empty = (y == PADDING).all(axis=1)
+    if is_empty.any():
+        raise InputError(f"Row {is_empty.argmax()} is all padding, so it has no loss for a token.")
+    return y.astype(np.int32)
 
 
 def numeric_targets(labels: Any, rows: int, dtype: Any = None) -> NDArray[Any]:

@@ -5,9 +5,9 @@ fields and calls that function. `verify` calls the same function on the fields t
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NotRequired, TypedDict
 
 from msgspec import Meta
 
@@ -37,8 +37,10 @@ Whole = Annotated[int, Meta(ge=0, le=2**53)]
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 Signed = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
 _Amount = Annotated[float, Meta(ge=0, le=1e100)]
-Total = Whole | _Amount
-"""A sum of losses."""
+_Loss = Annotated[float, Meta(ge=-1e100, le=1e100)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+Total = Annotated[int, Meta(ge=-(2**53), le=2**53)] | _Loss
+"""A sum of losses. `check_possible` holds it to the risk's range."""
 
 
 class _Array(TypedDict):
@@ -60,6 +62,14 @@ class ClassFigures(TypedDict):
     holdout_errors: Total | None
 
 
+class _Bernstein(TypedDict):
+    limit: _Loss
+    centre: _Loss
+    u: _Share
+    sample_mean: _Loss
+    lower: NotRequired[_Loss]
+
+
 class _Member(TypedDict):
     of: str
     index: Annotated[int, Meta(ge=0)]
@@ -72,11 +82,11 @@ class Figures:
 
     kind: Annotated[str, Meta(pattern=NAME)]
     inequality: Annotated[str, Meta(pattern=NAME)]
-    bound: Annotated[float, Meta(gt=0, le=LARGEST)]
+    bound: Signed
     delta: float
     delta_monte_carlo: float
     n: Positive
-    empirical_error: _Amount
+    empirical_error: _Loss
     errors: Total
     trials: Positive
     kl: Signed
@@ -97,7 +107,7 @@ class Figures:
     unit: Unit = "example"
     warnings: tuple[str, ...] = field(default=(), repr=False)
     classes: list[ClassFigures] = field(default_factory=list, repr=False)
-    capped: Annotated[float, Meta(ge=0, le=1)] | None = field(default=None, repr=False)
+    capped: _Share | None = field(default=None, repr=False)
     beta: Annotated[float, Meta(ge=1e-15, le=1e15)] | None = field(default=None, repr=False)
     program: str | None = field(default=None, repr=False, compare=False)
     member: _Member | None = field(default=None, repr=False)
@@ -108,6 +118,10 @@ class Figures:
     void: bool = field(default=False, repr=False)
     columns: ColumnNames = field(default=(), repr=False)
     sketch: tuple[float, ...] | None = field(default=None, repr=False, compare=False)
+    means: tuple[_Share, ...] = field(default=(), repr=False)
+    bernstein: _Bernstein | None = field(default=None, repr=False)
+    reference_loss: _Loss | None = field(default=None, repr=False)
+    distribution: Annotated[str, Meta(pattern=NAME)] | None = field(default=None, repr=False)
 
     @property
     def bounded(self) -> Risk:
@@ -120,11 +134,25 @@ class Figures:
         return float(self.risk["maximum"])
 
     @property
+    def minimum(self) -> float:
+        """The least loss."""
+        return float(self.risk.get("minimum", 0))
+
+    @property
+    def width(self) -> float:
+        return self.maximum - self.minimum
+
+    @property
+    def nats(self) -> float:
+        """KL and the selection cost."""
+        return self.kl + self.selection_cost
+
+    @property
     def count(self) -> Count:
         classes = [
             ClassCount(each["label"], each["n"], each["errors"], each["trials"]) for each in self.classes
         ]
-        return Count(self.errors, self.trials, tuple(classes), self.capped)
+        return Count(self.errors, self.trials, tuple(classes), self.capped, self.means)
 
     @property
     def setting(self) -> Setting:
@@ -157,7 +185,7 @@ class Figures:
     def mean_over_strata(self, bound: Callable[["Figures"], float]) -> float:
         """Turn a bound on each stratum's loss in [0, 1] into one on the risk, in its units and rounded up."""
         bounds = [bound(stratum) if stratum.n >= MIN_EXAMPLES else 1 for stratum in self.strata]
-        return mean_bound(bounds, self.maximum)
+        return mean_bound(bounds, self.maximum, self.minimum)
 
     @property
     def guessing_error(self) -> float | None:
@@ -176,7 +204,7 @@ class Figures:
         inequality = holdout_inequality(self.bounded, self.unit)
 
         def bound(stratum: Figures) -> float:
-            error = (stratum.holdout_errors or 0) / stratum.n / self.maximum
+            error = max((stratum.holdout_errors or 0) / stratum.n - self.minimum, 0) / self.width
             return inequality.bound(error, 0, Setting(stratum.n, stratum.delta / self.candidates))
 
         return self.mean_over_strata(bound)
@@ -195,13 +223,24 @@ class Parts(NamedTuple):
     risk: Risk
     unit: Unit
 
+    @property
+    def has_own_inequality(self) -> bool:
+        """Whether the inequality is neither one of the library's theorems nor one that the kind brings."""
+        return not (self.inequality.is_theorem or self.inequality in self.kind.inequalities.values())
+
     def selection_cost(self, prior: Prior, grid_index: GridIndex | None, details: Mapping[str, Any]) -> float:
         """All the nats that the union bound charges."""
         return float(self.kind.selection_cost(prior, grid_index, details) + self.inequality.cost)
 
-    def assumptions(self, prior: Prior, holds_arrays: bool, independent: bool = False) -> tuple[str, ...]:
+    def assumptions(
+        self, prior: Prior, holds_arrays: bool, independent: bool = False, distribution: str | None = None
+    ) -> tuple[str, ...]:
         """What the guarantee depends on."""
-        return assumptions_of(self, prior, holds_arrays, independent)
+        return assumptions_of(self, prior, holds_arrays, independent, distribution)
+
+    def bernstein(self, means: Sequence[float], nats: float, setting: Setting) -> Any:
+        """The record of Bernstein's inequality, if that is the one."""
+        return self.inequality.record(means, nats, setting, self.risk.minimum, self.risk.maximum)
 
 
 @dataclass(frozen=True)
@@ -237,7 +276,7 @@ class Certificate(Figures):
         guessing_errors: n times what the best constant answer scores on them.
         holdout_errors: n times what a learnt prior's own network, without noise, scores.
         details: The figures that only its kind has.
-        risk: What is bounded: its "name", its "maximum" and its settings.
+        risk: What is bounded: its "name", its "maximum", any "minimum" other than 0, and its settings.
         unit: What is independent: each "example", or each "group".
         warnings: Sentences on what in the data speaks against the assumptions.
         classes: For a classifier, each class's "label", "n", "errors", "trials" and "holdout_errors".
@@ -252,6 +291,11 @@ class Certificate(Figures):
         void: Whether it was stored although its rows were seen to be dependent. It then guarantees nothing.
         columns: If the features were a frame, its path in their pytree and the names of its columns.
         sketch: For a pretrained encoder's features, a few sums by which `verify` knows them despite rounding.
+        means: If the inequality has functions of the rescaled loss, the measured mean of each.
+        bernstein: Under that inequality, in the risk's units: the "limit" b, the "centre" m, "u", the
+            "sample_mean" of g, and for a stochastic network the "lower" limit that losses were raised to.
+        reference_loss: For an excess, the reference's own mean loss on the n examples.
+        distribution: The name of the posterior's distribution, if that is its author's own.
         parts: The `kind`, `inequality` and `risk` themselves. Unlike the fields, they are not stored.
         row_hashes: Those of the examples, by which `disagreement` knows fresh inputs. They are never stored
             or pickled, so a loaded certificate has None.

@@ -52,6 +52,7 @@ from nonvacuous.wording.summary import SAMPLERS, stochastic_rows
 
 # The number of trials in Dziugaite and Roy (2017).
 DEFAULT_TRIALS = 150_000
+_PILOT_TRIALS = 5000
 
 
 # fmt: off
@@ -93,7 +94,7 @@ def certify(
 
     With probability 1 − δ, L ≤ kl⁻¹(L̂, (KL + C + ln(2√n/(δ − δ′)))/n), by PAC-Bayes-kl (Maurer 2004).
     C is the selection cost, and L̂ = kl⁻¹(errors/T, ln(1/δ′)/T) comes from T Monte Carlo trials.
-    A loss in [0, M] is divided by M first, and the bound is multiplied by it.
+    Any other loss is rescaled to [0, 1] first, and the bound is scaled back.
 
     Fix the arguments beforehand. To report the best of K calls, give each delta/K, or give each prior
     `candidates=K`.
@@ -115,8 +116,9 @@ def certify(
         trials: The least T, which is rounded up to whole passes over the examples.
         sampler: "auto" samples dense layers' outputs wherever that is exact. "weights" draws every weight
             for every trial, which gives the same distribution far more slowly.
-        inequality: "kl"; a name from `nonvacuous.bounds.relaxations`; or your own, as an `Inequality` or a
-            function (error, c), which the certificate then prints as an assumption.
+        inequality: "kl"; "bernstein", for a gain or a loss with a small spread; a name from
+            `nonvacuous.bounds.relaxations`; or your own, as an `Inequality` or a function (error, c), which
+            the certificate then prints as an assumption.
         constants: Whose form of the inequalities: "maurer", or the looser "dziugaite-roy".
         devices: Those to share the examples among. By default, all of `jax.devices()`.
         progress: Called as the trials are counted.
@@ -202,29 +204,54 @@ class Stochastic(Kind):
         devices = Devices.of(on.devices)
         if devices.spans_hosts:
             devices.check_same_on_all_hosts(self._arguments(on, key))
+        sample = on.sample
+        if sample.inequality.needs_pilot:
+            sample = sample._replace(inequality=self._after_pilot(on, sampler, devices, delta_monte_carlo))
         return Measurement(
             subject=on.posterior,
-            count=count_errors(sampler, on.posterior, on.sample, key, self.trials, devices, on.progress),
+            count=count_errors(sampler, on.posterior, sample, key, self.trials, devices, on.progress),
+            inequality=sample.inequality,
             kl=on.posterior.kl(),
             delta_monte_carlo=float(delta_monte_carlo),
             sampler=sampler.description(on.posterior),
             kl_by_layer=on.posterior.kl_by_layer(),
         )
 
+    def _after_pilot(self, on: Evaluation, sampler: Sampler, devices: Devices, spent: float) -> Inequality:
+        """Fix the inequality's parameters by a short run, whose noise is independent of the trials'."""
+        check_count("trials", self.trials)
+        inequality = on.sample.inequality
+        pilot = count_errors(
+            sampler, on.posterior, on.sample, stream(on.key, "pilot"), _PILOT_TRIALS, devices
+        )
+        nats = on.posterior.kl() + on.prior.selection_cost(on.posterior.grid_index()) + inequality.cost
+        setting = on.setting._replace(delta=on.setting.delta - spent)
+        trials = Setting(max(self.trials, on.setting.n), spent / on.prior.candidates)
+        return inequality.after_pilot(pilot.means, nats, setting, trials)
+
     def selection_cost(self, prior: Prior, grid_index: GridIndex, details: Mapping[str, Any]) -> float:
         return prior.selection_cost(grid_index)
 
     def error_bound(self, stated: Figures) -> float:
         """L̂ = kl⁻¹(errors/T, ln(K/δ′)/T), where each of the K candidates may have had a Monte Carlo run."""
-        errors = stated.errors / stated.maximum
+        errors = max(stated.errors - stated.trials * stated.minimum, 0) / stated.width
         delta = stated.delta_monte_carlo
         return monte_carlo_bound(errors, stated.trials, delta, stated.constants, stated.candidates)
+
+    def mean_bounds(self, stated: Figures) -> list[float]:
+        """The same for each of the inequality's functions, which share δ′."""
+        runs = stated.candidates * len(stated.means)
+        totals = [mean * stated.trials for mean in stated.means]
+        return [
+            monte_carlo_bound(each, stated.trials, stated.delta_monte_carlo, runs=runs) for each in totals
+        ]
 
     def _arguments(self, on: Evaluation, key: jax.Array) -> dict[str, object]:
         """What all the hosts that share the trials must agree on."""
         return {
             "data": on.sample.examples.fingerprint(on.sample.groups),
             "risk": on.sample.risk.describe(),
+            "inequality": on.sample.inequality.name,
             **hashes_of(on.posterior),
             "key": to_host(key),
             **vars(self),
@@ -239,6 +266,8 @@ class Stochastic(Kind):
         _check_monte_carlo_share(stated.delta, stated.delta_monte_carlo)
         if stated.kl < 0:
             raise InputError(f"A certificate's kl cannot be {stated.kl}.")
+        if stated.bernstein is not None and "lower" not in stated.bernstein:
+            raise InputError("A stochastic network's Bernstein bound needs a lower limit.")
 
     def check_kl(self, stated: Figures, subject: Posterior) -> list[Check]:
         return [agreement("KL", subject.kl(), stated.kl)]
@@ -339,6 +368,8 @@ def certify_as(
 
     # 2. The model is a function of the weights and one example.
     network, examples = trace_checked(model, prior, params, data, risk)
+    risk = risk.sized(network.shape)
+    parts = parts._replace(risk=risk)
 
     # 3. The bound's rows are those that the prior never saw, and show no sign of dependence.
     sample = bound_sample(prior, examples, risk, groups)
@@ -349,6 +380,7 @@ def certify_as(
     overruled = check_independence(examples, sample.groups, risk, independent)
 
     # 4. The kind measures its predictor on them. Hashing the data takes one core, so it runs alongside.
+    sample = sample._replace(inequality=parts.inequality).with_reference()
     setting = Setting(sample.n, float(delta), constants)
     evaluation = Evaluation(network, sample, setting, prior, posterior, weights, key, devices, progress)
     with ThreadPoolExecutor(1) as worker:
@@ -357,6 +389,7 @@ def certify_as(
             # A user's dataset may not be thread-safe, so the hashing must end first.
             hashing.result()
         measurement = kind.measure(evaluation)
+    parts = parts._replace(inequality=measurement.inequality or parts.inequality)
 
     # 5. The figures are recorded, and give the bound.
     provenance = _Provenance(
@@ -405,6 +438,9 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
     details = _as_json(measured.details)
     posterior = posterior_of(measured.subject)
     grid_index = None if posterior is None else posterior.grid_index()
+    distribution = None if posterior is None else posterior.distribution_name
+    selection_cost = parts.selection_cost(prior, grid_index, details)
+    setting = on.setting._replace(delta=on.setting.delta - measured.delta_monte_carlo)
     baselines = guessing_and_holdout(on, measured.count)
     return Certificate(
         parts=parts,
@@ -417,7 +453,8 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
         trials=_as_json(measured.count.trials),
         classes=_as_json(baselines.classes),
         kl=float(measured.kl),
-        selection_cost=parts.selection_cost(prior, grid_index, details),
+        means=measured.count.means,
+        selection_cost=selection_cost,
         candidates=prior.candidates,
         constants=on.setting.constants,
         details=details,
@@ -425,9 +462,11 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
         kind=parts.kind.name,
         inequality=parts.inequality.name,
         beta=parts.inequality.fixed_beta,
+        bernstein=parts.bernstein(measured.count.means, float(measured.kl) + selection_cost, setting),
+        distribution=distribution,
         risk=parts.risk.describe(),
         unit=parts.unit,
-        assumptions=parts.assumptions(prior, on.network.holds_arrays, provenance.independent),
+        assumptions=parts.assumptions(prior, on.network.holds_arrays, provenance.independent, distribution),
         independent=provenance.independent,
         warnings=provenance.warnings,
         # What `verify` knows the data, the weights and the model by
@@ -447,6 +486,7 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
         kl_by_layer=_as_json(measured.kl_by_layer),
         guessing_errors=_as_json(baselines.guessing_errors),
         holdout_errors=_as_json(baselines.holdout_errors),
+        reference_loss=on.sample.reference_loss(),
         **_as_json(measured.figures),
     )
 
@@ -496,6 +536,8 @@ def _checked_parts(kind: Kind, choice: InequalityChoice | None, risk: Risk, unit
     inequality = chosen_inequality(choice, valid)
     if not kind.takes_own_inequality:
         check_choice("inequality", inequality.name, valid)
+    if inequality.functions and risk.by_class:
+        raise InputError(f"The inequality {inequality.name!r} cannot bound the balanced error. Use 'kl'.")
     return Parts(kind, inequality, risk, unit)
 
 

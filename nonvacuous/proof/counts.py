@@ -6,14 +6,16 @@ sample gives one trial for each unit.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nonvacuous.bounds.inequality import KL, Inequality
 from nonvacuous.inputs.examples import Examples, Rows
 from nonvacuous.inputs.groups import Groups, among, shares, unit_count
 from nonvacuous.risks.risk import Risk, Targets
+from nonvacuous.risks.zero_one import ERROR
 
 # This covers the rounding of float64 sums of up to ten million terms in a row.
 _UP = 1 + 2e-9
@@ -38,12 +40,14 @@ class Count(NamedTuple):
         trials: How many there were.
         classes: For a classifier, each class's mistakes.
         capped: For any other model, the share of the rows whose loss reached the maximum.
+        means: If the inequality has functions of the loss, the mean of each.
     """
 
     errors: float
     trials: int
     classes: tuple[ClassCount, ...] = ()
     capped: float | None = None
+    means: tuple[float, ...] = ()
 
     @property
     def rate(self) -> float:
@@ -51,12 +55,16 @@ class Count(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """For each row, totals over its `passes`: its loss, its mistakes, and how often the loss was capped."""
+    """For each row, totals over its `passes`: its loss, its mistakes, and how often the loss was capped.
+
+    `values` has such totals for each of the inequality's functions.
+    """
 
     losses: NDArray[np.float64]
     mistakes: NDArray[np.float64]
     capped: NDArray[np.float64]
     passes: NDArray[np.int64]
+    values: Sequence[NDArray[np.float64]] = ()
 
 
 class Sample(NamedTuple):
@@ -67,12 +75,25 @@ class Sample(NamedTuple):
         rows: Those that the prior never saw.
         risk: What is measured.
         groups: The group of each of the examples, if they have groups.
+        inequality: Any functions of the loss that it has are measured too.
+        loss_targets: What the loss reads for each of the examples, once `with_reference` has run.
     """
 
     examples: Examples
     rows: Rows
     risk: Risk
     groups: Groups = None
+    inequality: Inequality = KL
+    loss_targets: Any = None
+
+    def with_reference(self) -> "Sample":
+        """Run the risk's reference on the examples, if it has one."""
+        return self._replace(loss_targets=self.risk.loss_targets(self.examples))
+
+    @property
+    def for_the_loss(self) -> Examples:
+        """The examples, with the targets that the loss reads."""
+        return self.examples if self.loss_targets is None else self.examples._replace(y=self.loss_targets)
 
     @property
     def targets(self) -> Targets:
@@ -98,16 +119,23 @@ class Sample(NamedTuple):
         is_counted = self.risk.counted(self.targets)
         passes = int(sums.passes[is_counted].max(initial=0))
         trials = self.n * passes
-        total = np.sum(self._shares() * sums.losses[is_counted])
-        errors = self._rounded_up(total, trials * self.risk.maximum)
+        weights = self._shares()
+        errors = self._rounded_up(np.sum(weights * sums.losses[is_counted]), trials, self.risk)
+        totals = [float(weights @ each[is_counted]) * _UP for each in sums.values]
+        means = tuple(min(total / trials, 1.0) for total in totals)
         capped = None if self.risk.classifies else float(np.mean(sums.capped / sums.passes))
-        return Count(errors, trials, classes, capped)
+        return Count(errors, trials, classes, capped, means)
 
     def constant_loss(self, outputs: int) -> float:
         """The total loss, over the n units, of the best constant answer."""
-        total = self.risk.constant_loss(self.examples.y[self.counted], self._shares(), outputs)
-        total = min(total, self.n * self.risk.maximum)
-        return int(total) if total.is_integer() and total < _MAX_EXACT else max(total, 0)
+        total = self.risk.constant_loss(self.for_the_loss.y[self.counted], self._shares(), outputs)
+        total = min(max(total, self.n * self.risk.minimum), self.n * self.risk.maximum)
+        return int(total) if total.is_integer() and abs(total) < _MAX_EXACT else total
+
+    def reference_loss(self) -> float | None:
+        """The mean loss, over the n units, of the risk's reference if it has one."""
+        losses = self.risk.reference_losses(self.for_the_loss.y[self.counted])
+        return None if losses is None else float(self._shares() @ np.asarray(losses)) / self.n
 
     def class_sizes(self, outputs: int) -> NDArray[np.int64]:
         """Each class's number of units."""
@@ -129,7 +157,7 @@ class Sample(NamedTuple):
             # A balanced error is the mean over all the model's classes, so an absent one is listed too.
             if n or self.risk.by_class:
                 trials = n * int(passes[label])
-                classes.append(ClassCount(label, n, self._rounded_up(errors[label], trials), trials))
+                classes.append(ClassCount(label, n, self._rounded_up(errors[label], trials, ERROR), trials))
         return tuple(classes)
 
     def _by_class(self, values: NDArray[np.float64] | float, outputs: int) -> NDArray[np.float64]:
@@ -140,12 +168,15 @@ class Sample(NamedTuple):
         totals = np.bincount(labels[is_known], weighted[is_known], minlength=max(2, outputs))
         return np.asarray(totals, np.float64)
 
-    def _rounded_up(self, total: float, maximum: float) -> float:
+    def _rounded_up(self, total: float, trials: int, risk: Risk) -> float:
         """A count of mistakes is exact. Any other sum is raised to cover its rounding."""
+        lowest = trials * risk.minimum
+        highest = trials * risk.maximum
         adds_whole_numbers = self.groups is None and self.risk.classifies
-        if adds_whole_numbers and float(total).is_integer() and total < _MAX_EXACT:
-            return min(int(total), maximum)
-        return min(float(total) * _UP, maximum)
+        if adds_whole_numbers and float(total).is_integer() and abs(total) < _MAX_EXACT:
+            return min(int(total), highest)
+        # Negative terms may cancel others, so the allowance is for the sum of their sizes.
+        return min(float(total) * _UP + 2 * max(-lowest, 0) * (_UP - 1), highest)
 
 
 def balanced_rate(classes: Sequence[ClassCount]) -> float:

@@ -102,9 +102,9 @@ class Evaluation(NamedTuple):
     devices: DeviceList = None
     progress: Progress = silent
 
-    def measured(self, params: Params) -> Count:
+    def measured(self, params: Params, progress: Progress = silent) -> Count:
         """Measure the network with these parameters on the bound's rows."""
-        return plain_count(self.network, params, self.sample)
+        return plain_count(self.network, params, self.sample, progress)
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,7 @@ class Measurement:
         sampler: How the weights were then drawn.
         kl_by_layer: Where `kl` is spent.
         figures: Any other fields of its `Certificate`, by name.
+        inequality: The form of the inequality that a pilot run led to, if there was one.
     """
 
     subject: Subject
@@ -130,6 +131,7 @@ class Measurement:
     sampler: str = "none"
     kl_by_layer: Mapping[str, float] = field(default_factory=dict)
     figures: Mapping[str, Any] = field(default_factory=dict)
+    inequality: Inequality | None = None
 
 
 class Details(msgspec.Struct, forbid_unknown_fields=True):
@@ -215,18 +217,22 @@ class Kind(ABC):
         return 1
 
     def error_bound(self, stated: Figures) -> float:
-        """An upper bound on the predictor's mean loss on the n examples, divided by the largest loss."""
-        return stated.errors / stated.trials / stated.maximum
+        """An upper bound on the predictor's mean loss on the n examples, rescaled to [0, 1]."""
+        return max(stated.errors / stated.trials - stated.minimum, 0) / stated.width
+
+    def mean_bounds(self, stated: Figures) -> list[float]:
+        """Likewise for the mean of each of the inequality's functions."""
+        return list(stated.means)
 
     def loss_bound(self, stated: Figures) -> float:
-        """The same in the risk's units. For a balanced error, it is the mean of the classes'."""
+        """`error_bound` in the risk's units. For a balanced error, it is the mean of the classes'."""
         bounds = [self.error_bound(stratum) if stratum.trials else 1 for stratum in stated.strata]
-        return stated.maximum * math.fsum(bounds) / len(bounds)
+        return stated.minimum + stated.width * math.fsum(bounds) / len(bounds)
 
     def bound(self, stated: Figures, inequality: Inequality) -> float:
-        """The bound that one stratum's figures give on the risk divided by its maximum."""
-        nats = stated.kl + stated.selection_cost
-        return inequality.bound(self.error_bound(stated), nats, stated.setting)
+        """The bound that one stratum's figures give on the risk, rescaled to [0, 1]."""
+        error = self.mean_bounds(stated) if stated.means else self.error_bound(stated)
+        return inequality.bound(error, stated.nats, stated.setting)
 
     # Checking a stored certificate
 

@@ -31,7 +31,7 @@ from nonvacuous.inputs.parameters import changed_frozen, checked_variables, plai
 from nonvacuous.proof.dense import DenseLayer, Graph, dense_layers
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.registry import checked_risk
-from nonvacuous.risks.risk import Risk
+from nonvacuous.risks.risk import Risk, Shape
 from nonvacuous.risks.zero_one import ERROR
 
 Visitor = Callable[[DenseLayer, jax.Array], jax.Array | None]
@@ -42,6 +42,7 @@ RESHAPES = ("reshape", "squeeze", "slice", "broadcast_in_dim")
 _HIGHEST = (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST)
 # The size of the batch on which a model is compared with its trace.
 _TEST_ROWS = 7
+_MAX_TEST_LOGITS = 1 << 24
 # A chunk's activations may always take this many times the memory of the weights.
 _ACTIVATIONS_PER_WEIGHT = 3
 
@@ -119,6 +120,11 @@ class Network:
         return int(self.program.jaxpr.outvars[0].aval.size)
 
     @property
+    def shape(self) -> Shape:
+        """That of one example's outputs. `logits` gives them as a vector."""
+        return tuple(self.program.jaxpr.outvars[0].aval.shape[1:]) or (1,)
+
+    @property
     def holds_arrays(self) -> bool:
         """Whether it closes over arrays of floats, which may be weights that no posterior covers."""
         types = [jax.typeof(value) for value in constants(self.program)]
@@ -193,7 +199,7 @@ def trace_on(
     x, _ = data
     network = trace(model, params, example_of(x), frozen, exact=exact)
     check_outputs(network, risk)
-    return network, Examples(x, risk.targets(data, row_count(x), network.outputs))
+    return network, Examples(x, risk.sized(network.shape).targets(data, row_count(x), network.outputs))
 
 
 def trace(model: Model, params: Params, example: Any, frozen: Collection[int], *, exact: bool) -> Network:
@@ -265,7 +271,8 @@ def check_network(model: Model, prior: Prior, params: Params, network: Network, 
     For a posterior, pass one draw: a mean of zeros could hide a difference.
     """
     model = module_of(model)
-    x = taken(features, np.linspace(0, row_count(features) - 1, _TEST_ROWS).astype(int))
+    count = min(max(2, _MAX_TEST_LOGITS // network.outputs), _TEST_ROWS)
+    x = taken(features, np.linspace(0, row_count(features) - 1, count).astype(int))
     if draws_its_own_noise(model, params, jax.device_put(x)):
         raise InputError(
             "The model draws random numbers of its own when it predicts, and one draw would be certified for "
@@ -278,7 +285,7 @@ def check_network(model: Model, prior: Prior, params: Params, network: Network, 
     others = [_as_a_batch(model, params, x, mapped.shape)]
     if network.identity.opaque:
         # Under `vmap`, a callback or a custom batching rule may be handed all the rows at once.
-        rows = [jax.tree.map(operator.itemgetter(row), x) for row in range(_TEST_ROWS)]
+        rows = [jax.tree.map(operator.itemgetter(row), x) for row in range(count)]
         others.append(np.stack([network.logits(leaves, row) for row in rows]))
 
     # Each output has a scale of its own, or one class masked by −1e9 would excuse all the others.
@@ -287,7 +294,7 @@ def check_network(model: Model, prior: Prior, params: Params, network: Network, 
     tolerance = 0.1 if any(dtype in (jnp.bfloat16, jnp.float16) for dtype in dtypes) else 1e-3
     if not np.allclose(others, mapped, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
         raise InputError(
-            f"The model gives an example other logits in a batch of {_TEST_ROWS} than alone, as batch "
+            f"The model gives an example other logits in a batch of {count} than alone, as batch "
             "statistics or randomness of its own do. Each prediction must depend on the weights and one "
             "example alone."
         )
@@ -306,7 +313,7 @@ def _as_a_batch(model: Model, params: Params, x: Batch, shape: tuple[int, ...]) 
         return np.asarray(logits, np.float32).reshape(shape)
     except Exception as error:
         cause = first_line(error)
-        raise InputError(f"The model cannot be applied to a batch of {_TEST_ROWS}: {cause}") from error
+        raise InputError(f"The model cannot be applied to a batch of {shape[0]}: {cause}") from error
 
 
 def _check_frozen(model: Model, prior: Prior) -> None:
@@ -334,6 +341,11 @@ def _check_precision(program: Any) -> None:
 def check_outputs(network: Network, risk: Risk) -> None:
     """Refuse outputs that the risk cannot read, such as a probability whose sign is to give the class."""
     checked_risk(risk).check_outputs(network.outputs)
+    if len(network.shape) > 1 and not risk.reads_sequences:
+        raise InputError(
+            f"The model must return logits of shape (batch, outputs) or (batch,) for the risk {risk.name!r}, "
+            f"but for a batch of one it returns {(1, *network.shape)}. For sequences, use risks.log_loss()."
+        )
     if not risk.classifies or network.outputs > 1:
         return
     output = output_range(network.nested)
@@ -347,10 +359,11 @@ def check_outputs(network: Network, risk: Risk) -> None:
 
 def _check_logits(logits: Any) -> None:
     shape = getattr(logits, "shape", None)
-    if shape is None or len(shape) > 2 or shape[:1] not in ((), (1,)) or 0 in shape:
+    if shape is None or len(shape) > 3 or shape[:1] not in ((), (1,)) or 0 in shape:
         raise InputError(
-            "The model must return logits of shape (batch, outputs) or (batch,), but for a batch of one "
-            f"it returns {type(logits).__name__ if shape is None else shape}."
+            "The model must return logits of shape (batch, outputs), (batch,) or "
+            "(batch, tokens, vocabulary), but for a batch of one it returns "
+            f"{type(logits).__name__ if shape is None else shape}."
         )
 
 

@@ -29,6 +29,7 @@ from nonvacuous.core.trees import NotWeights, Params, paths
 from nonvacuous.families.family import Leaves
 from nonvacuous.inputs.frames import ColumnNames
 from nonvacuous.proof.prior import Prior
+from nonvacuous.proof.split import Split
 from nonvacuous.variances import marginal_variances
 
 # Within this, exp(ρ) and its products are normal float32 numbers, so the sampler draws what KL was paid for.
@@ -198,6 +199,7 @@ class Posterior(NotWeights):
         blocks: Its independent factors.
         grouped: Whether it was trained on rows that come in groups. It is then not certified without them.
         columns: The names of the columns that it was trained on, if the features were a frame.
+        seen: If it was trained on a share of the rows, which they are. `next_prior` reads it.
     """
 
     prior: Prior
@@ -205,6 +207,12 @@ class Posterior(NotWeights):
     blocks: tuple[Block, ...] = field(repr=False)
     grouped: bool = field(default=False, repr=False, metadata={"static": True})
     columns: ColumnNames = field(default=(), repr=False, metadata={"static": True})
+    seen: Split | None = field(default=None, repr=False)
+
+    @property
+    def distribution_name(self) -> str | None:
+        """The name of its distribution, if that is a user's own."""
+        return None
 
     # What it costs
 
@@ -274,11 +282,8 @@ class Posterior(NotWeights):
             if not set(block.slot.leaves) <= set(prior.layer_of(block.slot.weights).leaves):
                 raise InputError(f"The posterior's block for {name} spans two of the prior's layers.")
             allowed_slot = prior.family.gaussian or block.slot == Slot(block.slot.weights)
-            allowed_basis = prior.family.takes_a_basis or block.basis is None
-            if not (allowed_slot and allowed_basis):
-                raise InputError(
-                    f"Under this prior, the posterior of {name} must be diagonal in its weights."
-                )
+            if not (allowed_slot and prior.family.allows(block)):
+                raise InputError(f"Under this prior, the posterior of {name} must be diagonal where that is.")
 
     def fingerprint(self) -> str:
         """The hash of the blocks, their slots and ln λ."""

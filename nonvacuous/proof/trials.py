@@ -26,6 +26,7 @@ from nonvacuous.proof.counts import Count, Sample, Sums
 from nonvacuous.proof.network import Network
 from nonvacuous.proof.posterior import Posterior
 from nonvacuous.proof.sampler import Sampler
+from nonvacuous.risks.reference import labels_of
 from nonvacuous.risks.risk import Risk, Targets, float32_above
 from nonvacuous.risks.zero_one import ERROR, mistakes
 
@@ -65,19 +66,19 @@ def count_errors(
     passes = _planned_passes(sample, int(trials), outputs)
     calls = _calls(sampler, sampler.arranged(posterior), sample, passes, key, devices)
 
-    sums = np.zeros((len(Scores._fields), len(sample.rows)))
+    sums = np.zeros((len(Scores._fields) + len(sample.inequality.functions), len(sample.rows)))
     total = int(passes.sum())
     done = 0
     total_loss = 0.0
     progress(Update(_PROGRESS_STAGE, done, total, {}))
     for call in _prefetched(calls):
-        added = _on_host(call.scores, len(call.positions))
+        added = _on_host(call.scores, sample, call.passes, len(call.positions))
         sums[:, call.positions] += added
         done += call.passes * len(call.positions)
         total_loss += float(added[0].sum())
         progress(Update(_PROGRESS_STAGE, done, total, {"error": total_loss / done}))
-    losses, wrong, capped = sums
-    return sample.added_up(Sums(losses, wrong, capped, passes), outputs)
+    losses, wrong, capped, *values = sums
+    return sample.added_up(Sums(losses, wrong, capped, passes, values), outputs)
 
 
 def _planned_passes(sample: Sample, trials: int, outputs: int) -> NDArray[np.int64]:
@@ -127,7 +128,7 @@ def _calls(
         passes_at_once, max_rows = chunk_shape(sampler, posterior, passes, devices.platform, rows_per_device)
         size = devices.count * even_share(rows_per_device, max_rows)
 
-        for chunk_number, chunk in enumerate(chunks(sample.examples, sample.rows[positions], size)):
+        for chunk_number, chunk in enumerate(chunks(sample.for_the_loss, sample.rows[positions], size)):
             x, y = devices.shard((chunk.x, chunk.y))
             chunk_positions = positions[chunk_number * size :][: chunk.real]
             for call_number, first_pass in enumerate(range(0, passes, passes_at_once)):
@@ -164,18 +165,20 @@ def chunk_scores(
     return devices.whole(score(logits, y, is_real))
 
 
-def plain_count(network: Network, params: Params, sample: Sample) -> Count:
+def plain_count(network: Network, params: Params, sample: Sample, progress: Progress = silent) -> Count:
     """Measure one ordinary network, in one pass."""
     leaves = jax.device_put(jax.tree.leaves(params))
     score = scorer(sample, network.outputs)
     size = even_share(len(sample.rows), rows_at_once(network, jax.default_backend()))
-    by_chunk = [
-        _on_host(_plain_scores(network, score, leaves, chunk.x, chunk.y), chunk.real)
-        for chunk in chunks(sample.examples, sample.rows, size)
-    ]
-    losses, wrong, capped = np.hstack(by_chunk)
+    by_chunk = []
+    for number, chunk in enumerate(chunks(sample.for_the_loss, sample.rows, size)):
+        by_chunk.append(
+            _on_host(_plain_scores(network, score, leaves, chunk.x, chunk.y), sample, 1, chunk.real)
+        )
+        progress(Update("Scoring", number * size + chunk.real, len(sample.rows), {}))
+    losses, wrong, capped, *values = np.hstack(by_chunk)
     passes = np.ones(len(sample.rows), np.int64)
-    return sample.added_up(Sums(losses, wrong, capped, passes), network.outputs)
+    return sample.added_up(Sums(losses, wrong, capped, passes, values), network.outputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -189,16 +192,19 @@ def _plain_scores(
 def scorer(sample: Sample, outputs: int) -> Scorer:
     """The sample's scoring function. Two share compiled code only if they certainly compute the same."""
     risk = ERROR if sample.risk.zero_one else sample.risk
+    only_counts = risk.zero_one and not sample.inequality.functions
     if not risk.own:
-        return Keyed(functools.partial(_scores, risk, row_by_row=False), risk)
+        return Keyed(functools.partial(_scores, risk, only_counts, False), (risk, only_counts))
     # A user's function may read something that has changed since it was last compiled.
-    identity = Identity.at(risk.clipped, np.zeros((1, outputs), np.float32), sample.examples.y[:1])
+    identity = Identity.at(risk.clipped, np.zeros((1, outputs), np.float32), sample.for_the_loss.y[:1])
     # Under `vmap`, a callback in it may be handed all the rows at once.
-    return Keyed(functools.partial(_scores, risk, row_by_row=identity.opaque), identity.cache_key())
+    return Keyed(
+        functools.partial(_scores, risk, False, identity.opaque), (identity.cache_key(), risk.classifies)
+    )
 
 
 def _scores(
-    risk: Risk, logits: jax.Array, targets: jax.Array, is_real: jax.Array, *, row_by_row: bool
+    risk: Risk, only_counts: bool, row_by_row: bool, logits: jax.Array, targets: jax.Array, is_real: jax.Array
 ) -> Scores:
     """Score logits of shape (passes, examples, outputs).
 
@@ -213,8 +219,8 @@ def _scores(
         return risk.clipped(outputs[None], target[None])[0]
 
     never = jnp.zeros((1, len(targets)), jnp.int32)
-    wrong = how_often(mistakes(logits, targets)) if risk.classifies else never
-    if risk.zero_one:
+    wrong = how_often(mistakes(logits, labels_of(targets))) if risk.classifies else never
+    if only_counts:
         return Scores(wrong, wrong, never)
     if row_by_row:
         losses = jax.lax.map(lambda of_pass: jax.lax.map(of_row, (of_pass, targets)), logits)
@@ -224,9 +230,12 @@ def _scores(
     return Scores(jnp.where(is_real[:, None], losses, 0), wrong, at_cap)
 
 
-def _on_host(scores: Scores, real: int) -> NDArray[np.float64]:
-    """Each real row's three sums, in float64."""
-    return np.array([np.asarray(each)[:, :real].sum(axis=0, dtype=np.float64) for each in scores])
+def _on_host(scores: Scores, sample: Sample, passes: int, rows: int) -> NDArray[np.float64]:
+    """Each real row's sums over the real passes, in float64: its three scores, and then any functions'."""
+    terms = [np.asarray(each, np.float64)[:passes, :rows] for each in scores]
+    if sample.inequality.functions:
+        terms.extend(sample.inequality.values(sample.risk.rescaled(terms[0]).clip(0, 1)))
+    return np.array([each.sum(axis=0) for each in terms])
 
 
 class Chunk(NamedTuple):

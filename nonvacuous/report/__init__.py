@@ -23,6 +23,7 @@ from nonvacuous.runs.class_names import with_labels
 from nonvacuous.runs.folder import absent_files
 from nonvacuous.runs.record import Outline, read_outline
 from nonvacuous.runs.verify import all_assumptions, arithmetic_checks
+from nonvacuous.wording.summary import inequality_in_words, main_rows
 
 
 def report_page(
@@ -119,12 +120,7 @@ def _check_arithmetic(folder: Path, outline: Outline) -> list[str]:
 
 def _figures(stated: Certificate) -> dict[str, str]:
     """The rows of the printed certificate, and its inequality."""
-    at_beta = f", at beta = {stated.beta:g}" if stated.beta else ""
-    return {
-        f"{stated.unit.title()}s": f"{stated.n:,}",
-        **stated.parts.kind.summary(stated),
-        "Inequality": stated.inequality + at_beta,
-    }
+    return main_rows(stated) | {"Inequality": inequality_in_words(stated)}
 
 
 def _classes(stated: Certificate, data_file: DataFile) -> list[tuple[str, str, str]]:

@@ -12,7 +12,7 @@ _SIGNIFICANT_DIGITS = 4
 
 
 class Part(NamedTuple):
-    """One term of the sum. `start` and `width` place its bar, in percent of the bound."""
+    """One term of the sum. `start` and `width` place its bar, in percent of the track."""
 
     title: str
     explanation: str
@@ -22,10 +22,11 @@ class Part(NamedTuple):
 
 
 class Breakdown(NamedTuple):
-    """The printed bound, and its parts. It is `vacuous` if it reaches the largest possible loss."""
+    """The printed bound, its parts and their `total`. It is `vacuous` if it reaches the largest loss."""
 
     bound: str
     parts: list[Part]
+    total: Part
     vacuous: bool
 
 
@@ -34,9 +35,9 @@ def breakdown(stated: Certificate) -> Breakdown:
     risk = stated.parts.risk
     bound = risk.shown(min(stated.bound, risk.maximum), upper=True)
     total = Decimal(bound.removesuffix("%").replace(",", ""))
-    scale = 100 if risk.zero_one else 1
-    suffix = "%" if risk.zero_one else ""
-    decimals = 2 if risk.zero_one else _SIGNIFICANT_DIGITS - 1 - total.adjusted()
+    suffix = "%" if bound.endswith("%") else ""
+    scale = 100 if suffix else 1
+    decimals = 2 if suffix else _SIGNIFICANT_DIGITS - 1 - total.adjusted()
 
     # Rounding the running totals, and not each term, leaves no remainder.
     terms = stated.parts.kind.terms(stated)
@@ -44,13 +45,20 @@ def breakdown(stated: Certificate) -> Breakdown:
     inner_edges = [round(min(amount, total), decimals) for amount in running[:-1]]
     edges = [Decimal(0), *inner_edges, total]
 
-    parts = []
-    spans = itertools.pairwise(edges)
-    for (title, explanation), (start, end) in zip(explained_terms(stated), spans, strict=True):
+    # A gain's first term is negative, so the track starts below 0.
+    lowest = min(edges)
+    track = max(edges) - lowest or Decimal(1)
+
+    def part(title: str, explanation: str, start: Decimal, end: Decimal) -> Part:
         amount = f"{end - start:,.{max(decimals, 0)}f}{suffix}"
-        parts.append(Part(title, explanation, amount, _percent(start, total), _percent(end - start, total)))
-    return Breakdown(bound, parts, vacuous=float(total) >= scale * risk.maximum)
+        left = _percent(min(start, end) - lowest, track)
+        return Part(title, explanation, amount, left, _percent(abs(end - start), track))
+
+    spans = zip(explained_terms(stated), itertools.pairwise(edges), strict=True)
+    parts = [part(*words, *span) for words, span in spans]
+    is_vacuous = float(total) >= scale * risk.maximum
+    return Breakdown(bound, parts, part("", "", Decimal(0), total), is_vacuous)
 
 
-def _percent(amount: Decimal, total: Decimal) -> float:
-    return round(float(100 * max(amount, Decimal(0)) / total), 2)
+def _percent(amount: Decimal, track: Decimal) -> float:
+    return round(float(100 * amount / track), 2)

@@ -87,7 +87,8 @@ def _python_arguments(outline: Outline) -> tuple[str, ...]:
         "surrogate_model": surrogate is not None and surrogate.summary.certificate.model is None,
         "risk": stated.parts.risk.own,
         "kind": stated.kind not in KINDS,
-        "inequality": stated.inequality not in stated.parts.kind.inequalities,
+        "inequality": stated.parts.has_own_inequality,
+        "distribution": any(each.certificate.distribution for each in outline.with_surrogate),
         "backbone": any(each.omitted for each in outline.with_surrogate),
     }
     return tuple(name for name in needed if needed[name])

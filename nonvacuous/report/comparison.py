@@ -36,6 +36,7 @@ _CERTIFICATE_KEYS = (
     *("kind", "bound", "delta", "delta_monte_carlo", "void", "n", "unit", "independent"),
     *("empirical_error", "empirical_error_bound", "guessing_error", "holdout_bound", "errors", "trials"),
     *("kl", "selection_cost", "candidates", "inequality", "beta", "constants", "sampler", "capped"),
+    *("reference_loss", "bernstein", "distribution"),
     *("risk", "model", "member", "details", "kl_by_layer", "environment", "hashes"),
 )
 _DEFAULT_COLUMNS = ("run", "folder", "kind", "risk.name", "n", "empirical_error", "kl", "delta", "bound")
@@ -114,7 +115,7 @@ def _record(stated: Certificate, **settings: Mapping[str, Any]) -> dict[str, Sca
     if stated.surrogate is not None:
         figures["surrogate"] = {key: stated.surrogate[key] for key in ("kind", "bound", "delta", "n")}
     # Where they are absent, these have no keys, so that they leave no empty column beside their dotted ones.
-    for key in ("model", "member"):
+    for key in ("model", "member", "bernstein"):
         figures[key] = figures[key] or {}
     return _without_void_bounds(_flattened(figures | settings))
 

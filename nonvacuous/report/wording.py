@@ -10,8 +10,10 @@ from nonvacuous.proof.kind import Kind
 from nonvacuous.report.data_file import DataFile
 from nonvacuous.risks.by_class import BalancedError, ClassError
 from nonvacuous.risks.costs import Cost
+from nonvacuous.risks.differences import Excess
+from nonvacuous.risks.likelihood import LogLoss
 from nonvacuous.risks.quantities import AbsoluteError, SquaredError
-from nonvacuous.risks.risk import Risk
+from nonvacuous.risks.risk import Risk, exactly
 from nonvacuous.risks.zero_one import ZeroOneError
 
 _MAX_NAMES = 6
@@ -48,6 +50,10 @@ _TERMS = {
         "Allowance for the model's noise",
         "The measurement tried a limited number of random draws of the noise, which may have been lucky.",
     ),
+    "Spread of the losses": (
+        "Allowance for uneven results",
+        "The more the results differ from case to case, the less their average can be trusted.",
+    ),
     "Complexity": (
         _LUCKY_SAMPLE,
         "New cases may be harder than those measured, and training may have fitted the model to these very "
@@ -72,6 +78,7 @@ _TERMS = {
 # Each word's pattern, and its entry.
 _GLOSSARY = {
     "beta": ("Beta", "A setting of the formula that gives the bound."),
+    "centre": ("Centre, u", "Settings of the formula that gives the bound."),
     "charged|for choosing": (
         "Charged",
         "Paid for in the bound. Where the best of several options was picked, the bound is raised enough to "
@@ -96,6 +103,7 @@ _GLOSSARY = {
     ),
     "inequality": ("Inequality", "The theorem whose formula turns the measurements into the bound."),
     "KL": ("KL", "How far training moved the model from the prior. Further costs more."),
+    "log-loss": ("Log-loss", "How surprised the model is by the true answer. Lower is better."),
     "margin": ("Margin", "By how much the right answer's score beats the next best."),
     "Monte Carlo|trials": (
         "Monte Carlo, trials",
@@ -107,10 +115,12 @@ _GLOSSARY = {
         "Prior",
         "The starting model, which was fixed without seeing the cases that the bound is measured on.",
     ),
+    "reference": ("Reference", "The fixed model that this one is compared with."),
     "risk": ("Risk", "The quantity that is bounded, such as the error rate."),
     "seed|key": ("Seed, key", "The number that fixes all random choices, so that they can be repeated."),
     "stochastic": ("Stochastic network", "A network whose weights get fresh noise for each prediction."),
     "surrogate": ("Surrogate", "The reference model that the certified one was compared with."),
+    "tokens?": ("Token", "A word, or a piece of one, as a language model reads it."),
     "weights?": ("Weights", "The numbers inside a network, which training sets."),
 }
 
@@ -159,17 +169,45 @@ def measure(risk: Risk, data_file: DataFile) -> Measure:
             return Measure(
                 "Average cost",
                 "The cost of an answer, averaged over cases. The author set a cost for each true class and "
-                f"answer. The highest is {_exactly(risk.maximum)}.",
+                f"answer. The highest is {exactly(risk.maximum)}.",
                 "Other costs than the author's. With those, or by its error rate, the model may do badly.",
             )
         case AbsoluteError() | SquaredError():
             return _capped_error(risk, data_file)
+        case LogLoss():
+            return _log_loss(risk, "equal chances for all answers")
+        case Excess():
+            return _excess(risk, data_file)
     return Measure(
         f"Average capped {risk.name}",
         f"The author's own score, {risk.name!r}, averaged over cases. Lower is better. In each case it is "
-        f"first cut to lie between 0 and {_exactly(risk.maximum)}.",
+        f"first cut to lie between {exactly(risk.minimum)} and {exactly(risk.maximum)}.",
         "Scores above the cap. It applies to each case, so the average without it may be higher.",
     )
+
+
+def _log_loss(risk: LogLoss, other: str) -> Measure:
+    answer = "answer" if risk.classifies else "next token"
+    over = "cases" if risk.classifies else "a document's tokens, and then over documents"
+    meaning = (
+        f"Minus the logarithm of the chance that the model gives to the true {answer}, averaged over {over}. "
+        f"Lower is better. The model's chances are first mixed with {100 * risk.smoothing:g}% of {other}."
+    )
+    limit = "The model without that mixing."
+    if not risk.classifies:
+        limit += f" Nor is anything after a document's first {risk.shape[0]:,} tokens."
+    return Measure("Average log-loss", meaning, limit, f" {risk.unit}")
+
+
+def _excess(risk: Excess, data_file: DataFile) -> Measure:
+    name = risk.reference_name
+    alone = (
+        _log_loss(risk.risk, f"{name}'s") if isinstance(risk.risk, LogLoss) else measure(risk.risk, data_file)
+    )
+    theirs = name if risk.weight == 1 else f"{risk.weight:g} times that of {name}"
+    meaning = f"{alone.meaning} The same figure for {theirs} is then subtracted, so below 0 is a gain."
+    limit = f"{alone.limit} Nor is how good either model is: the bound is on their difference."
+    return Measure(f"{alone.noun}, compared with {name}", meaning, limit, alone.unit)
 
 
 def _capped_error(risk: AbsoluteError | SquaredError, data_file: DataFile) -> Measure:
@@ -178,7 +216,7 @@ def _capped_error(risk: AbsoluteError | SquaredError, data_file: DataFile) -> Me
     unit = f" {declared}" if declared else ""
     units = declared or f"the units of {target}"
     limit = "Misses beyond the cap. It applies to each case, so the average without it may be higher."
-    cap = _exactly(risk.cap)
+    cap = exactly(risk.cap)
     if isinstance(risk, AbsoluteError):
         meaning = (
             f"How far the prediction is from the true value, in {units}, averaged over cases. "
@@ -194,14 +232,13 @@ def _capped_error(risk: AbsoluteError | SquaredError, data_file: DataFile) -> Me
     return Measure(f"Average capped squared error in {target}", meaning, limit, squared_unit)
 
 
-def _exactly(value: float) -> str:
-    return f"{value:,}".removesuffix(".0")
-
-
 def target(stated: Certificate, data_file: DataFile) -> str:
     """Say what the model predicts."""
     if data_file.label is None and not data_file.classes:
-        answer = "A class" if stated.parts.risk.classifies else "A number, or several"
+        risk = stated.parts.risk
+        if len(risk.shape) > 1:
+            return "Each token of a sequence, such as the next word of a text."
+        answer = "A class" if risk.classifies else "A number, or several"
         return f"{answer}. The run does not record what it stands for."
     label = "The label" if data_file.label is None else repr(data_file.label)
     if not data_file.classes:
@@ -235,7 +272,8 @@ def predictor(kind: Kind) -> str:
 def explained_terms(stated: Certificate) -> list[tuple[str, str]]:
     """A title and an explanation for each term of the bound."""
     measured = f"{stated.parts.risk.noun} on the {stated.unit}s"
-    known = _TERMS | {measured: ("Measured on the data", "How much the model erred on these cases.")}
+    more = "" if stated.reference_loss is None else " more than the reference"
+    known = _TERMS | {measured: ("Measured on the data", f"How much{more} the model erred on these cases.")}
     if stated.parts.kind.stored_as == "prior":
         known["Complexity"] = (
             _LUCKY_SAMPLE,

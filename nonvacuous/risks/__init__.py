@@ -6,18 +6,33 @@ Each function here makes a `Risk`, to pass as `risk=` to `prove`, `Prior.learn`,
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from nonvacuous.core.errors import InputError, name_characters
 from nonvacuous.risks.by_class import BalancedError, ClassError
 from nonvacuous.risks.costs import Cost
+from nonvacuous.risks.differences import excess_of
+from nonvacuous.risks.likelihood import LogLoss
 from nonvacuous.risks.own import LossFunction, OwnLoss
 from nonvacuous.risks.quantities import AbsoluteError, SquaredError
+from nonvacuous.risks.reference import Reference
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 
-__all__ = ["Risk", "absolute", "balanced_error", "class_error", "cost", "custom", "error", "squared"]
+__all__ = [
+    "Risk",
+    "absolute",
+    "balanced_error",
+    "class_error",
+    "cost",
+    "custom",
+    "error",
+    "excess",
+    "log_loss",
+    "squared",
+]
 
 
 def error() -> Risk:
@@ -131,17 +146,76 @@ def squared(cap: float) -> Risk:
     return SquaredError(cap)
 
 
+def log_loss(smoothing: float = 0.1) -> Risk:
+    """Make the log-loss in nats, of the model's probabilities mixed with the uniform distribution.
+
+    The model returns logits of shape (batch, classes), where one output stands for two classes. Or it returns
+    (batch, tokens, vocabulary), with labels of shape (batch, tokens) in which −1 is padding. A sequence is
+    then one example, and loses the mean over its tokens.
+
+    Args:
+        smoothing: α, the uniform distribution's share of the mixture. With V classes no loss exceeds ln(V/α).
+
+    Returns:
+        The risk. `predict` then gives the mixture's probabilities.
+
+    >>> import numpy as np, nonvacuous as nv
+    >>> def model(params, x):  # Both classes are equally likely.
+    ...     return 0 * x * params
+    >>> round(nv.error_rate(model, np.ones(1), ([[1.0], [2.0]], [1, 0]), risk=nv.risks.log_loss()), 3)
+    0.693
+    """
+    return LogLoss(smoothing)
+
+
+def excess(risk: Risk, over: Callable[[Any], Any], *, name: str | None = None, weight: float = 1) -> Risk:
+    """Make the model's loss minus a fixed reference's. A bound below 0 proves that the model is better.
+
+    Certify it with `inequality="bernstein"`, which gains wherever the two agree. Under `log_loss`, the model
+    is mixed with the reference in place of the uniform distribution, and the reference is scored unsmoothed.
+    A run folder does not hold the reference, so `verify` must be given the risk again.
+
+    Args:
+        risk: The loss to compare: any but one class's error and the balanced error.
+        over: A function from a batch of features to the reference's outputs: logits or the quantity, as the
+            model's are. It need not be written in JAX. It must not depend on the bound's examples.
+        name: What the certificate calls the reference.
+        weight: γ, from 0 to 1, to subtract only γ times the reference's loss.
+
+    Returns:
+        The risk. The reference's loss is rounded down, and a tie counts in its favour.
+
+    >>> import numpy as np, nonvacuous as nv
+    >>> def model(params, x):  # It answers class 1 for a positive x.
+    ...     return x * params
+    >>> data = ([[1.0], [2.0], [3.0], [-1.0]], [1, 1, 1, 0])
+    >>> gain = nv.risks.excess(nv.risks.error(), over=lambda x: x - 1.5)
+    >>> nv.error_rate(model, np.ones(1), data, risk=gain)
+    -0.25
+    """
+    if not callable(over):
+        raise InputError(f"over must be a function from features to outputs, not a {type(over).__name__}.")
+    reference = over if isinstance(over, Reference) else Reference(over)
+    return excess_of(checked_risk(risk), reference.name if name is None else name, weight, reference)
+
+
 def custom(
-    function: LossFunction, maximum: float, *, name: str | None = None, smooth: LossFunction | None = None
+    function: LossFunction,
+    maximum: float,
+    *,
+    minimum: float = 0,
+    name: str | None = None,
+    smooth: LossFunction | None = None,
 ) -> Risk:
-    """Make the mean of a loss of your own, clipped to [0, `maximum`].
+    """Make the mean of a loss of your own, clipped to [`minimum`, `maximum`].
 
     A run folder stores only its name, so `verify` must be given it again.
 
     Args:
-        function: (outputs, y) → the loss, in `jax.numpy`. It is applied to one example at a time: to a vector
-            of the model's outputs, and to that example's label as you gave it, cut to 32 bits.
+        function: (outputs, y) → the loss, in `jax.numpy`. It is applied to one example at a time: to the
+            model's outputs for it, and to that example's label as you gave it, cut to 32 bits.
         maximum: The largest loss. Outputs or a loss that are not finite lose this much.
+        minimum: The least loss, which may be negative.
         name: What the certificate calls the loss: letters, digits, spaces, dots and dashes. By default, the
             function's name.
         smooth: A function to train on in its place. By default training takes the function's own gradient,
@@ -165,4 +239,4 @@ def custom(
     if name is None:
         function_name = getattr(function, "__name__", "").replace("<lambda>", "")
         name = name_characters(function_name)[:60] or "loss"
-    return checked_risk(OwnLoss(name, maximum, function, smooth))
+    return checked_risk(OwnLoss(name, maximum, function, smooth, minimum))

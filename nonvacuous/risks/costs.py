@@ -15,7 +15,7 @@ from nonvacuous.inputs.arrays import numbers
 from nonvacuous.inputs.groups import Unit
 from nonvacuous.risks.risk import Targets, float32_above, population
 from nonvacuous.risks.smoothing import Outputs, smoothed_error, smoothing_deviation, standardised
-from nonvacuous.risks.zero_one import ClassRisk, mistakes
+from nonvacuous.risks.zero_one import ClassRisk, mistakes, top_classes
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,12 @@ class Cost(ClassRisk):
         # An answer that would be a mistake even if it were the label is a tie.
         is_tie = mistakes(logits, answers)
         return jnp.where(is_tie, jnp.inf, costs)
+
+    def lower_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        """A tie costs what the cheapest of the tied classes does."""
+        table = -float32_above(-self._table(logits.shape[1]))
+        by_answer = jnp.asarray(table)[jnp.maximum(targets, -1)]
+        return jnp.min(by_answer, axis=1, where=top_classes(logits), initial=jnp.inf)
 
     def _costs_by_answer(self, targets: jax.Array, outputs: int) -> jax.Array:
         """What each answer would cost, for each example. A negative target takes the table's last row."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from nonvacuous.core.tracing import depends_on_first_argument
 from nonvacuous.inputs.arrays import working_dtype
 from nonvacuous.inputs.examples import Data, numeric_targets
 from nonvacuous.inputs.groups import Unit
-from nonvacuous.risks.risk import Risk, Targets, population
+from nonvacuous.risks.risk import Risk, Shape, Targets, exactly, population
 from nonvacuous.risks.smoothing import Outputs, leaky_cap, smoothing_deviation
 
 LossFunction = Callable[[jax.Array, jax.Array], Any]
@@ -23,28 +23,42 @@ LossFunction = Callable[[jax.Array, jax.Array], Any]
 
 # The share of the labels' range that rounding to float32 may lose.
 _MAX_ROUNDING = 1e-4
+# The least width of a loss's range, as a share of its distance from 0. Float32 could not resolve less.
+_MIN_WIDTH = 0.01
 # A loss without a slope is averaged over so many pairs of opposite points.
 _NOISE_PAIRS = 32
 # The constant answers that are tried: so many quantiles, and so many classes with this logit.
 _CONSTANT_ANSWERS = 65
 _CERTAIN_LOGIT = 30.0
+_MAX_CONSTANT_FLOATS = 1 << 24
 
 
 @dataclass(frozen=True)
 class OwnLoss(Risk):
-    """The mean of a user's function, clipped to [0, `maximum`]. A stored one has no function."""
+    """The mean of a user's function, clipped to [`minimum`, `maximum`]. A stored one has no function."""
 
     given_name: str
     given_maximum: float
     function: LossFunction | None = field(default=None, repr=False)
     smooth: LossFunction | None = field(default=None, repr=False)
+    given_minimum: float = 0.0
+    outputs: Shape = field(default=(), repr=False, compare=False)
 
     own = True
+    reads_sequences = True
 
     def __post_init__(self) -> None:
         if not is_plain_name(self.given_name):
             raise InputError(f"A risk needs a short, plain name, unlike {self.given_name!r}.")
-        object.__setattr__(self, "given_maximum", checked_amount("maximum", self.given_maximum))
+        minimum = _checked_number("minimum", self.given_minimum)
+        if minimum == 0:
+            maximum = checked_amount("maximum", self.given_maximum)
+        else:
+            maximum = _checked_number("maximum", self.given_maximum)
+            if not maximum - minimum >= max(_MIN_WIDTH * abs(minimum), 1e-15):
+                raise InputError(f"maximum, {maximum}, must lie clearly above minimum, {minimum}.")
+        object.__setattr__(self, "given_minimum", minimum)
+        object.__setattr__(self, "given_maximum", maximum)
 
     @property
     def name(self) -> str:
@@ -53,6 +67,13 @@ class OwnLoss(Risk):
     @property
     def maximum(self) -> float:
         return self.given_maximum
+
+    @property
+    def minimum(self) -> float:
+        return self.given_minimum
+
+    def sized(self, shape: Shape) -> Risk:
+        return replace(self, outputs=shape) if len(shape) > 1 else self
 
     def targets(self, data: Data, rows: int, outputs: int) -> Targets:
         given = numeric_targets(data[1], rows)
@@ -77,6 +98,7 @@ class OwnLoss(Risk):
     ) -> jax.Array:
         if function is None:
             raise InputError(f"The risk {self.name!r} is its author's own. Pass it as risk=.")
+        outputs = outputs.reshape(self.outputs or -1)
         try:
             with jax.default_matmul_precision("highest"):
                 return jnp.asarray(function(outputs, label), jnp.float32).reshape(())
@@ -87,7 +109,7 @@ class OwnLoss(Risk):
             ) from error
 
     def predictions(self, logits: jax.Array) -> jax.Array:
-        return logits
+        return logits.reshape(-1, *self.outputs) if self.outputs else logits
 
     # Training
 
@@ -101,8 +123,8 @@ class OwnLoss(Risk):
         """The function itself with a leaky cap; or, if it has no slope anywhere, its mean under noise."""
         loss = functools.partial(self._of_one_example, self.smooth or self.function)
         if _has_slope(loss, outputs.logits[0], targets[0]):
-            ratios = jax.vmap(loss)(outputs.logits, targets) / self.maximum
-            return self.maximum * leaky_cap(jnp.maximum(ratios, 0), temper)
+            ratios = self.rescaled(jax.vmap(loss)(outputs.logits, targets))
+            return jnp.asarray(self.in_units(leaky_cap(jnp.maximum(ratios, 0), temper)))
         deviation = smoothing_deviation(outputs) if outputs.deviation is None else outputs.deviation + 1e-12
         if temper is not None:
             # Wider noise gives a gradient to an example that is far on the wrong side of the boundary.
@@ -119,41 +141,64 @@ class OwnLoss(Risk):
         log_density = -jnp.sum(((points - mean) / deviation) ** 2, axis=1) / 2
         # These weights are all equal, but carry the density's gradient.
         weights = jax.nn.softmax(log_density - jax.lax.stop_gradient(log_density))
-        return weights @ jnp.clip(losses, 0, self.maximum)
+        return weights @ jnp.clip(losses, self.minimum, self.maximum)
 
     def fitting_losses(self, logits: jax.Array, targets: jax.Array, scale: float) -> jax.Array:
         # A network without noise needs the steepest slope beyond the cap, which a temper of 0 gives.
-        return self.smoothed_losses(Outputs(logits, logits, None), targets, jnp.float32(0)) / self.maximum
+        losses = self.smoothed_losses(Outputs(logits, logits, None), targets, jnp.float32(0))
+        return jnp.asarray(self.rescaled(losses))
 
     # Describing
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "maximum": self.maximum, "own": True}
+        minimum = {"minimum": self.minimum} if self.minimum else {}
+        return {"name": self.name, "maximum": self.maximum, **minimum, "own": True}
+
+    @property
+    def assumptions(self) -> list[str]:
+        return [
+            f"The risk {self.name!r} is its author's own function of the outputs and the label, both in 32 "
+            "bits. It does not depend on these examples."
+        ]
+
+    @property
+    def measure(self) -> str:
+        return f"a mean {self.name}, clipped to [{exactly(self.minimum)}, {exactly(self.maximum)}],"
 
     def phrase(self, bound: str, unit: Unit) -> str:
-        maximum = f"{self.maximum:,}".removesuffix(".0")
-        return f"has a mean {self.name}, clipped to [0, {maximum}], of at most {bound} on {population(unit)}"
+        return f"has {self.measure} of at most {bound} on {population(unit)}"
 
     def constant_loss(self, targets: Targets, weights: NDArray[np.float64], outputs: int) -> float:
         """The least total among the answers that are tried. A better answer may exist."""
+        answers = np.zeros((1, outputs), np.float32) if self.outputs else _constant_answers(targets, outputs)
 
         @jax.jit
         def totals(answers: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
             def total(answer: jax.Array) -> jax.Array:
-                logits = jnp.broadcast_to(answer, (len(targets), outputs))
-                return jnp.sum(weights * self.clipped(logits, targets))
+                def loss(target: jax.Array) -> jax.Array:
+                    return self.clipped(answer[None], target[None])[0]
+
+                rows_at_once = max(1, _MAX_CONSTANT_FLOATS // outputs)
+                return jnp.sum(weights * jax.lax.map(loss, targets, batch_size=rows_at_once))
 
             return jnp.asarray(jax.lax.map(total, answers))
 
-        return float(totals(_constant_answers(targets, outputs), targets, weights.astype(np.float32)).min())
+        return float(totals(answers, targets, weights.astype(np.float32)).min())
 
     def guessing(self, loss: float, unit: Unit) -> str:
         return f"The best constant answer that was tried scores {self.shown(loss)} on the bound's {unit}s."
 
 
+def _checked_number(name: str, value: Any) -> float:
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not (isinstance(number, int | float) and abs(number) <= 1e15):
+        raise InputError(f"{name} must be a number from −1e15 to 1e15, not {value!r}.")
+    return float(number)
+
+
 def _constant_answers(targets: Targets, outputs: int) -> NDArray[np.float32]:
     """Rows of outputs to try: 0, certainty for or against each class, and the targets' quantiles and mean."""
-    certain = _CERTAIN_LOGIT * np.eye(outputs)[:_CONSTANT_ANSWERS]
+    certain = _CERTAIN_LOGIT * np.eye(min(outputs, _CONSTANT_ANSWERS), outputs)
     answers = [np.zeros((1, outputs)), certain, -certain]
     flat = targets.reshape(len(targets), -1).astype(np.float32)
     if flat.shape[1] in (1, outputs):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nonvacuous.core.errors import InputError, checked_amount
 from nonvacuous.inputs.examples import Data, numeric_targets
 from nonvacuous.inputs.groups import Unit
-from nonvacuous.risks.risk import Risk, Targets, population
+from nonvacuous.risks.risk import Risk, Targets, exactly, population
 from nonvacuous.risks.smoothing import NODE_WEIGHTS, NODES, Outputs, leaky_cap
 
 Array = NDArray[Any]
@@ -33,6 +33,7 @@ class _CappedError(Risk):
     cap: float
 
     power: ClassVar[int]
+    suits_bernstein = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cap", checked_amount("cap", self.cap))
@@ -70,6 +71,12 @@ class _CappedError(Risk):
         misses = jnp.abs(logits[:, 0] - targets) + _HALF_ULP * jnp.abs(targets)
         return misses**self.power * _UP
 
+    def lower_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        """The least loss of any numbers that round to the output and the target."""
+        rounding = 2 * _HALF_ULP * (jnp.abs(logits[:, 0]) + jnp.abs(targets))
+        misses = jnp.maximum(jnp.abs(logits[:, 0] - targets) - rounding, 0)
+        return self.within_range_below(misses**self.power / _UP)
+
     def predictions(self, logits: jax.Array) -> jax.Array:
         return logits[:, 0]
 
@@ -106,9 +113,12 @@ class _CappedError(Risk):
 
     # Describing
 
+    @property
+    def measure(self) -> str:
+        return f"a mean {self.name} error, capped at {exactly(self.cap)},"
+
     def phrase(self, bound: str, unit: Unit) -> str:
-        cap = f"{self.cap:,}".removesuffix(".0")
-        return f"has a mean {self.name} error, capped at {cap}, of at most {bound} on {population(unit)}"
+        return f"has {self.measure} of at most {bound} on {population(unit)}"
 
     def constant_loss(self, targets: Targets, weights: NDArray[np.float64], outputs: int) -> float:
         """Search every answer at which the sum of the capped losses can be least."""

@@ -1,5 +1,6 @@
 """The default risk: the 0-1 error of a classifier."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,6 +30,13 @@ def mistakes(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return ~(is_right & jnp.isfinite(logits).all(axis=-1))
 
 
+def top_classes(logits: jax.Array) -> jax.Array:
+    """For logits (examples, outputs), which classes have the top logit. One output of 0 ties both classes."""
+    if logits.shape[1] == 1:
+        return jnp.hstack([logits <= 0, logits >= 0])
+    return logits == logits.max(axis=1, keepdims=True)
+
+
 class ClassRisk(Risk):
     """A risk of a classifier, whose answer is the class with the top logit, or for one output its sign's."""
 
@@ -56,12 +64,27 @@ class ZeroOneError(ClassRisk):
     name = "error"
     maximum = 1.0
     noun = "Error"
+    measure = "an error"
     zero_one = True
 
     def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         return mistakes(logits, targets)
 
+    def lower_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        """A tie is right if the label is among the tied classes."""
+        is_top = top_classes(logits)
+        is_label = targets[:, None] == jnp.arange(is_top.shape[1])
+        return 1 - jnp.any(is_top & is_label, axis=1).astype(jnp.float32)
+
     # Training and describing
+
+    def smoothed_values(
+        self, function: Callable[..., jax.Array], losses: jax.Array, targets: Any
+    ) -> jax.Array:
+        """The function's expectation, where `losses` are the chances of a mistake."""
+        if_right = function(jnp.zeros_like(losses))
+        if_wrong = function(jnp.ones_like(losses))
+        return if_right + losses * (if_wrong - if_right)
 
     def smoothed_losses(self, outputs: Outputs, targets: jax.Array, temper: jax.Array | None) -> jax.Array:
         return on_known_classes(lambda labels: smoothed_error(outputs, labels, temper), targets)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from nonvacuous.core.devices import to_host
 from nonvacuous.core.errors import check_count
 from nonvacuous.core.trees import Params, paths
+from nonvacuous.distributions import Distribution, Form, OwnBlock, OwnPosterior
 from nonvacuous.families.grid import VarianceGrid
 from nonvacuous.families.registry import stored_family
 from nonvacuous.families.search_space import MAX_CANDIDATES, Member
@@ -37,7 +38,7 @@ class StoredPrior(msgspec.Struct, frozen=True, kw_only=True):
     """The fields of a `Prior`, apart from its arrays.
 
     Attributes:
-        layers, dropout: Those of its family.
+        layers, dropout, inherited: Those of its family.
         leaves: The names of its mean's arrays, in order.
         tree: How they nest, or None if they are held in a class.
     """
@@ -52,6 +53,7 @@ class StoredPrior(msgspec.Struct, frozen=True, kw_only=True):
     pretrained: Pretraining | None = None
     layers: Any = None
     dropout: float = 0.0
+    inherited: Any = None
     leaves: list[str]
     tree: Any
 
@@ -63,10 +65,15 @@ class StoredSlot(msgspec.Struct, frozen=True):
 
 
 class StoredPosterior(msgspec.Struct, frozen=True):
-    """Where a posterior's prior variance lies on the grid, and which leaves each of its blocks covers."""
+    """Where a posterior's prior variance lies on the grid, and which leaves each of its blocks covers.
+
+    Attributes:
+        seen: The split of the rows, if it was trained on a share of them.
+    """
 
     grid_index: GridIndex
     blocks: list[StoredSlot]
+    seen: dict[str, Any] | None = None
 
 
 def leaf_names(params: Params) -> list[str]:
@@ -132,8 +139,14 @@ def unpack_prior(stored: StoredPrior, arrays: Arrays) -> Prior:
 
 
 def pack_posterior(posterior: Posterior) -> tuple[StoredPosterior, Arrays]:
-    slots = [StoredSlot(*block.slot) for block in posterior.blocks]
-    return StoredPosterior(posterior.grid_index(), slots), _on_host(_arrays_of_blocks(posterior.blocks))
+    seen = None if posterior.seen is None else posterior.seen.describe()
+    if isinstance(posterior, OwnPosterior):
+        slots = []
+        arrays = {f"own/{number}": array for number, array in enumerate(posterior.block.arrays)}
+    else:
+        slots = [StoredSlot(*block.slot) for block in posterior.blocks]
+        arrays = _arrays_of_blocks(posterior.blocks)
+    return StoredPosterior(posterior.grid_index(), slots, seen), _on_host(arrays)
 
 
 def checked_grid_index(stored: StoredPosterior, prior: Prior) -> GridIndex:
@@ -145,8 +158,25 @@ def checked_grid_index(stored: StoredPosterior, prior: Prior) -> GridIndex:
     return stored.grid_index
 
 
-def unpack_posterior(stored: StoredPosterior, arrays: Arrays, prior: Prior) -> Posterior:
-    """The posterior. Its `check` has still to hold it against the prior's arrays."""
+def unpack_posterior(stored: StoredPosterior, arrays: Arrays, prior: Prior, own: str | None) -> Posterior:
+    """The posterior, whose `own` distribution has this name if it has one. It has still to be checked."""
+    log_variance = jax.device_put(prior.grid.log_variance(stored.grid_index))
+    seen = None if stored.seen is None else Split.stored(**stored.seen)
+    if own is None:
+        return Posterior(prior, log_variance, _unpacked_blocks(stored, arrays), seen=seen)
+    names = [f"own/{number}" for number in range(len(arrays))]
+    _check_names(arrays, names)
+    block = OwnBlock(tuple(jax.device_put(arrays[name]) for name in names), own, None)
+    return OwnPosterior(prior, log_variance, (block,), seen=seen)
+
+
+def with_distribution(posterior: OwnPosterior, distribution: Distribution) -> OwnPosterior:
+    """Give a stored posterior its distribution's code."""
+    block = dataclasses.replace(posterior.block, form=Form.of(distribution, posterior.prior))
+    return dataclasses.replace(posterior, blocks=(block,))
+
+
+def _unpacked_blocks(stored: StoredPosterior, arrays: Arrays) -> tuple[Block, ...]:
     blocks = []
     for number, slot in enumerate(stored.blocks):
         basis = arrays.get(f"{number}/basis")
@@ -157,7 +187,7 @@ def unpack_posterior(stored: StoredPosterior, arrays: Arrays, prior: Prior) -> P
         log_ratio = jax.device_put(arrays[f"{number}/log_ratio"])
         blocks.append(Block(shift, log_ratio, jax.device_put(basis), Slot(*msgspec.structs.astuple(slot))))
     _check_names(arrays, list(_arrays_of_blocks(blocks)))
-    return Posterior(prior, jax.device_put(prior.grid.log_variance(stored.grid_index)), tuple(blocks))
+    return tuple(blocks)
 
 
 def _arrays_of_blocks(blocks: Sequence[Block]) -> dict[str, jax.Array]:

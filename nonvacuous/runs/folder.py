@@ -19,6 +19,7 @@ from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.deterministic.registry import KINDS
 from nonvacuous.deterministic.surrogate import builds_on
+from nonvacuous.distributions import Distribution, OwnPosterior
 from nonvacuous.inputs.parameters import plain
 from nonvacuous.proof.certificate import Certificate
 from nonvacuous.proof.kind import Kind, Networks, Subject, posterior_of
@@ -34,6 +35,7 @@ from nonvacuous.runs.arrays import (
     unpack_networks,
     unpack_posterior,
     unpack_prior,
+    with_distribution,
 )
 from nonvacuous.runs.backbone import (
     WITHOUT_BACKBONE,
@@ -66,6 +68,7 @@ def load(
     kind: Kind | None = None,
     inequality: InequalityChoice | None = None,
     backbone: Params | None = None,
+    distribution: Distribution | None = None,
 ) -> Run:
     """Read a run folder, and check that it is as it was written. Only `verify` recomputes its figures.
 
@@ -76,6 +79,7 @@ def load(
         kind: Your own kind, if the run is of one.
         inequality: Your own inequality, if the run has one. The run loads without it too.
         backbone: The frozen arrays, if the run was saved without them. Any others are refused.
+        distribution: Your own distribution, if the posterior has one. Without it, that cannot be drawn from.
 
     Returns:
         The run.
@@ -94,7 +98,7 @@ def load(
     (1000, 1)
     """
     check_weights("like", like)
-    outline = read_outline(Path(folder), kind, inequality)
+    outline = read_outline(Path(folder), kind, inequality, distribution=distribution)
     given = None if backbone is None else Backbone(backbone)
     if outline.surrogate is None:
         return _load(outline, like, given)
@@ -256,7 +260,12 @@ def _read_subject(outline: Outline, prior: Prior, backbone: Backbone | None) -> 
     posterior = None
     if kind.has_posterior:
         posterior = _read_posterior(outline, prior)
-        with reading(outline.path / POSTERIOR):
+        if not isinstance(posterior, OwnPosterior):
+            with reading(outline.path / POSTERIOR):
+                posterior.check()
+        elif outline.distribution is not None:
+            # A fault here is the given code's, and no damage to the folder.
+            posterior = with_distribution(posterior, outline.distribution)
             posterior.check()
         if kind.stored_as == "posterior":
             return posterior
@@ -298,7 +307,9 @@ def _read_posterior(outline: Outline, prior: Prior) -> Posterior:
     assert outline.record.posterior is not None
     arrays = _read_arrays(outline, POSTERIOR, None)
     with reading(outline.path / POSTERIOR):
-        posterior = unpack_posterior(outline.record.posterior, arrays, prior)
+        posterior = unpack_posterior(
+            outline.record.posterior, arrays, prior, outline.certificate.distribution
+        )
         _check_hash(outline, "posterior", posterior.fingerprint())
     stated = outline.certificate
     return replace(posterior, grouped=stated.unit == "group", columns=stated.columns)

@@ -35,7 +35,15 @@ _OPTIONAL_IN_FORMAT_2: Json = {
     "unlabelled": None,
     "disagreements": None,
 }
-_NEW_IN_FORMAT_3: Json = {"independent": False, "columns": [], "sketch": None}
+_NEW_IN_FORMAT_3: Json = {
+    "independent": False,
+    "columns": [],
+    "sketch": None,
+    "means": [],
+    "bernstein": None,
+    "reference_loss": None,
+    "distribution": None,
+}
 _MODEL_FIELDS_NEW_IN_FORMAT_2: dict[str, Json] = {
     "MLP": {"centre": 0.0, "scale": 1.0},
     "FilterBank": {"colour": False, "mirror": False},

@@ -7,10 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import msgspec
 
+from nonvacuous.bounds.bernstein import BERNSTEIN, stored_bernstein
 from nonvacuous.bounds.choice import InequalityChoice, chosen_inequality
 from nonvacuous.bounds.inequality import Constants, Inequality, Setting
 from nonvacuous.checks.figures import validated
@@ -19,6 +20,7 @@ from nonvacuous.core.files import reading
 from nonvacuous.core.hashing import checksum
 from nonvacuous.deterministic.registry import KINDS
 from nonvacuous.deterministic.surrogate import Disagreement, builds_on
+from nonvacuous.distributions import Distribution, checked_distribution
 from nonvacuous.proof.certificate import Certificate, Figures, Parts
 from nonvacuous.proof.kind import Kind
 from nonvacuous.proof.prior import GridIndex, Prior
@@ -61,6 +63,7 @@ class Outline:
         prior: The prior, with each leaf's name in place of its array.
         grid_index: That of the posterior, if there is one.
         surrogate: The outline of the run that it builds on, if any.
+        distribution: The user's own, if the posterior has one and it was given.
     """
 
     path: Path
@@ -70,6 +73,7 @@ class Outline:
     prior: Prior
     grid_index: GridIndex | None
     surrogate: "Outline | None"
+    distribution: Distribution | None = None
 
     @property
     def summary(self) -> Summary:
@@ -129,9 +133,13 @@ def _as_json(name: str, value: Any) -> Any:
 
 
 def read_outline(
-    path: Path, kind: Kind | None = None, inequality: InequalityChoice | None = None, risk: Risk | None = None
+    path: Path,
+    kind: Kind | None = None,
+    inequality: InequalityChoice | None = None,
+    risk: Risk | None = None,
+    distribution: Distribution | None = None,
 ) -> Outline:
-    """Read and check a run's JSON files. `kind`, `inequality` and `risk` are the user's own, if any."""
+    """Read and check a run's JSON files. The other arguments are the user's own parts, if any."""
     contents = read_record(path)
     certificate = certificate_of(contents, path, kind, inequality, risk)
     with reading(path / CERTIFICATE):
@@ -146,13 +154,21 @@ def read_outline(
             raise ValueError("it was changed after it was written")
     surrogate = None
     if isinstance(certificate.parts.kind, Disagreement):
-        surrogate = _read_surrogate(path, certificate, inequality)
-    return Outline(path, certificate, history, record, prior, grid_index, surrogate)
+        surrogate = _read_surrogate(path, certificate, inequality, distribution)
+    elif distribution is not None and checked_distribution(distribution).name != certificate.distribution:
+        stored = "a Gaussian" if certificate.distribution is None else repr(certificate.distribution)
+        raise InputError(f"The posterior in {path} is {stored}, not {distribution.name!r}.")
+    return Outline(path, certificate, history, record, prior, grid_index, surrogate, distribution)
 
 
-def _read_surrogate(path: Path, certificate: Certificate, inequality: InequalityChoice | None) -> Outline:
+def _read_surrogate(
+    path: Path,
+    certificate: Certificate,
+    inequality: InequalityChoice | None,
+    distribution: Distribution | None,
+) -> Outline:
     with reading(path / SURROGATE):
-        surrogate = read_outline(path / SURROGATE, inequality=inequality)
+        surrogate = read_outline(path / SURROGATE, inequality=inequality, distribution=distribution)
         if not builds_on(certificate, surrogate.certificate):
             raise ValueError("it is not the run that the certificate builds on")
     return surrogate
@@ -204,8 +220,10 @@ def certificate_of(
     with reading(path / CERTIFICATE):
         stated = validated(contents, Figures, "figures")
         stored_risk = stated.bounded
-    if risk is not None and checked_risk(risk).describe() != stored_risk.describe():
-        raise InputError(f"{path} is about the risk {stored_risk.describe()}, not {risk.describe()}.")
+    if risk is not None:
+        risk = checked_risk(risk).like(stored_risk)
+        if risk.describe() != stored_risk.describe():
+            raise InputError(f"{path} is about the risk {stored_risk.describe()}, not {risk.describe()}.")
     kind = _kind_of(path, stated, kind)
     parts = Parts(kind, _inequality_of(path, stated, kind, inequality), risk or stored_risk, stated.unit)
     with reading(path / CERTIFICATE):
@@ -223,10 +241,14 @@ def _kind_of(path: Path, stated: Figures, own: Kind | None) -> Kind:
 def _inequality_of(path: Path, stated: Figures, kind: Kind, own: InequalityChoice | None) -> Inequality:
     with reading(path / CERTIFICATE):
         valid = kind.valid_inequalities(stated.bounded, stated.unit)
+        if stated.bernstein is not None and BERNSTEIN in valid.values():
+            return stored_bernstein(cast(Any, stated.bernstein), stated.minimum, stated.maximum)
+        # Without its record, an inequality of that name is a user's own.
+        valid = {name: each for name, each in valid.items() if each != BERNSTEIN}
         if stated.inequality in valid or not kind.takes_own_inequality:
             return chosen_inequality(stated.inequality, valid).at_beta(stated.beta)
         if own is None:
-            return AbsentInequality(stated.inequality, min)
+            return AbsentInequality(stated.inequality, min, functions=[abs] * len(stated.means))
     inequality = chosen_inequality(own, {})
     if inequality.name != stated.inequality:
         raise InputError(

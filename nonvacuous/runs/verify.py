@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from nonvacuous.bounds.choice import InequalityChoice
+from nonvacuous.bounds.inequality import KL
 from nonvacuous.checks.independence import signs_of_dependence
 from nonvacuous.checks.overlap import row_hashes
 from nonvacuous.checks.rechecks import INDEPENDENCE, Check, agreement, sketch_of, tolerance
@@ -27,6 +28,7 @@ from nonvacuous.core.hashing import sketches_agree
 from nonvacuous.core.randomness import unpredictable_key
 from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.deterministic.surrogate import Disagreement, Surrogate, as_certified, inherited
+from nonvacuous.distributions import Distribution
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.description import describe_example, in_words
 from nonvacuous.inputs.equinox import is_equinox
@@ -81,6 +83,7 @@ def verify(
     backbone: Params | None = None,
     unlabelled: Any = None,
     surrogate_model: Model | None = None,
+    distribution: Distribution | None = None,
 ) -> Verification:
     """Recompute a run's hashes, KL, selection cost, bound, initialisation and, with fresh draws, its error.
 
@@ -98,12 +101,13 @@ def verify(
         progress: Called as the trials are counted.
         kind: Your own kind, if the run is of one.
         inequality: Your own inequality, if the run has one.
-        risk: Your own risk, from `risks.custom`. A built-in one is read from the folder.
+        risk: Your own risk, from `risks.custom` or `risks.excess`. Any other is read from the folder.
         groups: Those that were certified, if any. A table's are read from it.
         backbone: The frozen arrays, if the run was saved without them.
         unlabelled: The inputs of a run by disagreement, or an NPZ or NPY file of them. MNIST's test images
             are found without it.
         surrogate_model: The model of that run's surrogate, if it is your own and is not `model`.
+        distribution: Your own distribution, if the posterior has one.
 
     Returns:
         The checks and their verdict. It is truthy only if every check ran and passed.
@@ -129,7 +133,7 @@ def verify(
         progress=progress,
     )
     try:
-        outline = read_outline(Path(folder), kind, inequality, risk)
+        outline = read_outline(Path(folder), kind, inequality, risk, distribution)
         if outline.surrogate is not None:
             checks = _checks_with_surrogate(outline, outline.surrogate, given, unlabelled, surrogate_model)
         elif unlabelled is None:
@@ -151,6 +155,7 @@ def verify(
         "surrogate's model": surrogate_model,
         "kind": kind,
         "inequality": inequality,
+        "distribution": distribution,
         "risk": risk if risk is not None and risk.own else None,
     }
     supplied = tuple(name for name, part in own_parts.items() if part is not None)
@@ -196,7 +201,7 @@ def _checks(outline: Outline, given: _Given) -> tuple[list[Check], _Opened | Non
         of_figures.append(Check(INDEPENDENCE, None, detail))
 
     # 2. The arrays have their hashes, and give the stated KL.
-    lacking = list(_lacking_arrays(outline, given.backbone))
+    lacking = list(_lacking_parts(outline, given.backbone))
     if lacking:
         check_readable_files(outline, given.backbone)
         hashes = Check("Hashes", True, "every file that is there in full is as it was written")
@@ -253,7 +258,8 @@ def all_assumptions(outline: Outline) -> tuple[str, ...]:
 
 def _implied_assumptions(outline: Outline) -> tuple[str, ...]:
     stated = outline.certificate
-    return stated.parts.assumptions(outline.prior, CLOSED_OVER in stated.assumptions, stated.independent)
+    holds_arrays = CLOSED_OVER in stated.assumptions
+    return stated.parts.assumptions(outline.prior, holds_arrays, stated.independent, stated.distribution)
 
 
 def arithmetic_checks(outline: Outline) -> Iterator[Check]:
@@ -306,7 +312,7 @@ def _bound(stated: Certificate) -> Check:
     except InputError as error:
         if not isinstance(stated.parts.inequality, AbsentInequality):
             return Check("Bound", False, str(error))
-        if stated.bound < stated.empirical_error_bound:
+        if stated.bound < stated.empirical_error_bound and not stated.means:
             return Check("Bound", False, f"{stated.bound} is below the error on the examples")
         return Check("Bound", None, str(error))
     if bound != stated.bound:
@@ -346,7 +352,13 @@ def _member(outline: Outline) -> Check:
 # The arrays
 
 
-def _lacking_arrays(outline: Outline, backbone: Backbone | None) -> Iterator[Check]:
+def _lacking_parts(outline: Outline, backbone: Backbone | None) -> Iterator[Check]:
+    own = outline.certificate.distribution
+    if own is not None and outline.distribution is None:
+        detail = (
+            f"{own!r} is its author's own, so KL and the error are not rechecked. Pass it as distribution=."
+        )
+        yield Check("Distribution", None, detail)
     if outline.omitted and backbone is None:
         yield Check("Backbone", None, WITHOUT_BACKBONE)
     absent = " or ".join(absent_files(outline))
@@ -408,7 +420,15 @@ def _on_the_data(opened: _Opened, given: _Given) -> list[Check]:
     params = run.subject.networks[0] if isinstance(run.subject, Networks) else run.subject.probe()
     network, examples = trace_checked(model, run.prior, params, data, stated.parts.risk)
     rows = len(examples.y)
-    whole = Sample(examples, np.arange(rows), stated.parts.risk, checked_groups(groups, rows))
+    risk = stated.parts.risk.sized(network.shape)
+    if risk.describe() != stated.risk:
+        return [
+            Check(
+                "Model", False, f"its outputs have the shape {network.shape}, which the risk does not state"
+            )
+        ]
+    inequality = KL if isinstance(stated.parts.inequality, AbsentInequality) else stated.parts.inequality
+    whole = Sample(examples, np.arange(rows), risk, checked_groups(groups, rows), inequality)
 
     these = f"these {rows:,} examples" if groups is None else f"these {rows:,} examples and their groups"
     other_data = Check("Data", False, f"{these} are not those certified")
@@ -418,7 +438,7 @@ def _on_the_data(opened: _Opened, given: _Given) -> list[Check]:
     sample = _bound_sample(run, whole, is_exact)
     if sample is None:
         return [other_data]
-    checks = list(_measured_again(run, network, sample, given))
+    checks = list(_measured_again(run, network, sample.with_reference(), given))
     if is_exact:
         return [Check("Data", True, f"{these} are those certified"), *checks]
     # Without a sketch, only the measurements tell other examples from rounded ones.
@@ -439,7 +459,7 @@ def _missing(opened: _Opened) -> str | None:
         return "the groups"
     # A user's risk equals the stored one only while it lacks its function.
     if risk.own and risk == stated.bounded:
-        return "the risk's function, as risk="
+        return "the risk's function, as risk=" if risk.alone == risk else "the risk's reference, as risk="
     return None
 
 
@@ -512,6 +532,9 @@ def _classes_and_baselines(stated: Certificate, on: Evaluation) -> Iterator[Chec
     for now, then in zip(ours.classes, stated.classes, strict=True):
         name = f"holdout_errors of class {now['label']}"
         totals.append((name, now["holdout_errors"], then["holdout_errors"]))
+    if stated.reference_loss is not None:
+        measured = stated.n * (on.sample.reference_loss() or 0)
+        totals.append(("the reference's total loss", measured, stated.n * stated.reference_loss))
     for name, total, stated_total in totals:
         if stated_total is not None and abs((total or 0) - stated_total) > tolerance(stated, stated.n):
             yield Check("Comparisons", False, f"{name} is {total}, but it states {stated_total}")

@@ -20,6 +20,7 @@ from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import fingerprint
 from nonvacuous.core.randomness import normals, stream, typed_key
 from nonvacuous.core.trees import Params
+from nonvacuous.distributions import Distribution
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data, Examples
 from nonvacuous.inputs.frames import column_names
@@ -30,6 +31,7 @@ from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.network import trace_on
 from nonvacuous.proof.posterior import Posterior
 from nonvacuous.proof.prior import Prior, check_prior
+from nonvacuous.risks.reference import Paired
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.training.basis import Eigenbasis
@@ -42,6 +44,7 @@ from nonvacuous.training.loop import minimise
 from nonvacuous.training.method import DEFAULT_BASIS, DEFAULT_TEMPERING_STEPS, Loss, LossName, Method, Trains
 from nonvacuous.training.objective import Objective, State, objective_of
 from nonvacuous.training.precompute import on_precomputed_features, projections
+from nonvacuous.training.sequence import Share
 from nonvacuous.training.starts import quiet_start
 from nonvacuous.training.step import checked_optimiser
 
@@ -80,6 +83,8 @@ def fit(
     constants: Constants = "maurer",
     tempering_steps: int | None = None,
     trains: Trains = "both",
+    distribution: Distribution | None = None,
+    share: float | None = None,
 ) -> tuple[Posterior, History]:
     """Train a posterior by minimising the PAC-Bayes bound, which `objective` defines.
 
@@ -111,19 +116,24 @@ def fit(
         loss: "smoothed" is the risk's smooth form: for the error, with the last layer's noise integrated out.
             "logistic" and "cross-entropy" are one loss, in bits, for one output or k. Or a function
             (logits, labels), in the risk's units.
-        inequality: "kl" for kl⁻¹, "sqrt" for L̂ + √(c/2), a name from `nonvacuous.bounds.relaxations`, an
-            `Inequality`, or a function (error, c).
+        inequality: "kl" for kl⁻¹, "sqrt" for L̂ + √(c/2), "bernstein", a name from
+            `nonvacuous.bounds.relaxations`, an `Inequality`, or a function (error, c).
         basis: Where the posterior is diagonal. None means in the weights' own axes.
         sampler: "weights" draws all the weights once for each batch. "local" uses local reparameterisation
             where it is exact. "moments" also integrates out the noise of a ReLU layer that feeds a single
             output, which it treats as Gaussian. "auto" does so only for a wide layer, and draws shared
-            kernels, such as attention's, several times for each batch.
+            kernels, such as attention's, several times for each batch. "examples" is "local" with a draw of
+            the other weights for each example, which suits a model with few of them.
         coordinates: "whitened", or the "raw" means and log standard deviations of Dziugaite and Roy (2017).
         delta: The δ in the bound's complexity term c = (KL + C + ln(2√n/δ))/n.
         constants: Whose form of c: "maurer" or "dziugaite-roy".
         tempering_steps: The smoothed loss turns from −ln p into the error over so many steps, which may be 0.
             By default 1,000, but at most a third of the steps.
         trains: "both", or only the posterior's "mean" or its "variance". λ is always trained.
+        distribution: A `Distribution` of your own, in place of the Gaussian. Its weights are always drawn,
+            whatever `basis` and `sampler` say.
+        share: Train on only this random part of the rows, or of the groups, which includes any that the prior
+            has seen. The posterior remembers them, so `next_prior` can make it a prior for the others.
 
     Returns:
         The posterior, and each epoch's estimates. They are not certificates; `certify` makes one.
@@ -145,15 +155,24 @@ def fit(
     check_same_encoder(prior.pretrained, model, data)
     key = typed_key(key)
     whole, given = trace_on(model, prior.mean, data, prior.frozen, risk=risk)
-    numbered = checked_groups(groups, len(given.y))
+    risk = risk.sized(whole.shape)
+    part = Share.of(prior, given, checked_groups(groups, len(given.y)), share, key)
+    part.check_start(start, variance)
+    given = part.examples
     batches = _batches(len(given.y), batch_size, epochs, steps)
-    bound_rows = prior.bound_rows(given, numbered)
     if tempering_steps is None:
         tempering_steps = min(DEFAULT_TEMPERING_STEPS, batches.steps // 3)
-    method = Method(loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains)
+    method = Method(
+        loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains, distribution
+    )
 
     network, examples = on_precomputed_features(whole, prior, given)
-    objective = objective_of(network, examples, prior, method, risk, numbered, bound_rows)
+    objective = objective_of(network, examples, prior, method, risk, part.groups, part.bound_rows)
+    # The bound counts the rows beyond the share too.
+    setting = objective.setting._replace(n=round(objective.setting.n * part.bound_factor))
+    objective = replace(objective, setting=setting)
+    targets = risk.loss_targets(given)
+    weights = training_weights(risk, given.y, part.groups)
 
     # A TrainState's other collections saw the bound's rows, so the prior's are kept.
     start = plain(start.params if isinstance(start, TrainState) else start)
@@ -171,7 +190,9 @@ def fit(
     if method.untrained:
         optimizer = _never_updating(method.untrained, optimizer)
 
-    posterior_of = replace(objective, columns=column_names(data)).posterior
+    def posterior_of(params: Trainable, state: State) -> Posterior:
+        return replace(objective.posterior(params, state), columns=column_names(data), seen=part.seen)
+
     job = Job(
         stage="PAC-Bayes training",
         # The loop feeds each batch its weights.
@@ -179,7 +200,7 @@ def fit(
         params=params,
         state=state,
         optimizer=optimizer,
-        data=TrainingSet(whole, given, network, examples, training_weights(risk, given.y, numbered)),
+        data=TrainingSet(whole, given, network, examples._replace(y=targets), weights),
         batches=batches,
         key=key,
         devices=Devices.of(devices),
@@ -190,6 +211,7 @@ def fit(
             "start given": start is not None,
             "risk": objective.risk.describe(),
             **objective.method.settings(),
+            **({"reference": fingerprint([targets.reference])} if isinstance(targets, Paired) else {}),
         },
         project=functools.partial(_projections, objective, examples, batches),
         refresh=_refresh(objective, batches.steps),
@@ -243,7 +265,8 @@ def _start_fingerprint(start: Params | Posterior | None, variance: Params | None
 def _is_untrained_and_free(prior: Prior, method: Method) -> bool:
     """Whether the prior's mean is untrained, and training is free to start elsewhere than at the prior."""
     is_untrained = prior.split is None and prior.origin != "declared"
-    return is_untrained and method.coordinates == "whitened" and method.trains == "both"
+    is_gaussian = method.distribution is None
+    return is_untrained and is_gaussian and method.coordinates == "whitened" and method.trains == "both"
 
 
 def _gains_by_a_quiet_start(prior: Prior, is_long_default: bool) -> bool:

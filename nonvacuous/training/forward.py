@@ -27,7 +27,7 @@ from nonvacuous.risks.smoothing import Outputs
 from nonvacuous.training.coordinates import active_unit_count
 from nonvacuous.training.rectifier import Rectifier, rectified_moments, rectifier_of
 
-TrainingSampler = Literal["auto", "local", "moments", "weights"]
+TrainingSampler = Literal["auto", "local", "moments", "weights", "examples"]
 
 # The sum of so many units is close enough to a Gaussian.
 _MIN_UNITS_FOR_MOMENTS = 128
@@ -73,10 +73,16 @@ class Forward:
         sampler = Sampler.of("weights" if name == "weights" else "auto", network, prior)
         rectifier = rectifier_of(sampler, prior) if name in ("auto", "moments") else None
         if name != "auto":
-            return cls(sampler, rectifier, None)
+            return cls(sampler, rectifier, 1 if name == "examples" else None)
         if rectifier and active_unit_count(prior, rectifier.hidden.slot) < _MIN_UNITS_FOR_MOMENTS:
             rectifier = None
         return cls(sampler, rectifier, _rows_per_draw(sampler, prior))
+
+    @classmethod
+    def by_weight_draws(cls, network: Network, prior: Prior) -> Self:
+        """For a posterior whose layers' outputs are not Gaussian. It draws as often as costs little."""
+        sampler = Sampler(network, ())
+        return cls(sampler, None, _rows_per_draw(sampler, prior))
 
     def __call__(self, posterior: Posterior, x: Batch | Projected, key: jax.Array) -> Outputs:
         """Sample a batch. Its examples share weight draws, and so are not independent."""

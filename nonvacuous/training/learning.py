@@ -107,6 +107,7 @@ class Learner:
             start = _initialised(model, data[0], key)
         _check_start(start)
         network, examples = trace_on(model, start.mean, data, start.frozen, risk=risk)
+        risk = risk.alone.sized(network.shape)
         check_constants_are_frozen(network, start)
         self.groups = checked_groups(groups, len(examples.y))
         split = Split.of(examples, key, share, self.groups)

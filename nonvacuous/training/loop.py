@@ -30,6 +30,8 @@ _PIECE_BYTES = 1 << 25
 _MAX_SHORT_EPOCH = 16
 _MAX_SMALL_NETWORK = 100_000
 _STEPS_AT_ONCE = 128
+# A call computes at most about so many activations, so that progress and checkpoints need not wait for hours.
+_MAX_ACTIVATIONS_AT_ONCE = 1 << 32
 
 
 class Trained(NamedTuple):
@@ -171,7 +173,8 @@ class _Runner:
         # Inside a compiled loop, XLA's CPU kernels for a convolution's gradient are many times slower.
         convolves = job.data.network.convolves and not job.by_patches
         self._one_step_a_call = convolves and job.devices.platform == "cpu"
-        self._length = self._steps_at_once()
+        affordable = _MAX_ACTIVATIONS_AT_ONCE // (max(1, job.data.network.activations) * job.batches.size)
+        self._length = min(self._steps_at_once(), max(1, affordable))
 
     def _steps_at_once(self) -> int:
         job = self._job

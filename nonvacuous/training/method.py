@@ -1,9 +1,9 @@
 """The choices that define the PAC-Bayes objective. None of them can make a certificate false."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from nonvacuous.bounds.choice import InequalityChoice, as_inequality
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality, Setting
 from nonvacuous.bounds.relaxations import INEQUALITIES
 from nonvacuous.core.errors import InputError, check_choice, check_count
+from nonvacuous.distributions import Distribution, checked_distribution
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.smoothing import Outputs, cross_entropy_in_bits, on_known_classes
 from nonvacuous.training.basis import Eigenbasis
@@ -41,6 +42,7 @@ class Method:
     constants: Constants = "maurer"
     tempering_steps: int = DEFAULT_TEMPERING_STEPS
     trains: Trains = "both"
+    distribution: Distribution | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
@@ -52,9 +54,15 @@ class Method:
         check_choice("coordinates", self.coordinates, get_args(Coordinates))
         check_count("tempering_steps", self.tempering_steps, minimum=0)
         check_choice("trains", self.trains, get_args(Trains))
+        if self.distribution is not None:
+            checked_distribution(self.distribution)
+            if (self.coordinates, self.trains) != ("whitened", "both"):
+                raise InputError("A distribution of your own takes neither coordinates= nor trains=.")
 
     def check_risk(self, risk: Risk) -> None:
         """Refuse a classifier's loss for a risk that has no classes."""
+        if risk.alone != risk and self.loss != "smoothed":
+            raise InputError("An excess is trained on its own smooth form. Leave out loss=.")
         if not (risk.classifies or self.loss == "smoothed" or callable(self.loss)):
             raise InputError(
                 f"The loss {self.loss!r} is a classifier's, and does not fit the risk {risk.name!r}."
@@ -69,6 +77,17 @@ class Method:
     def beta(self) -> float | None:
         """Catoni's β, if the inequality is his at one that was fixed beforehand."""
         return as_inequality(self.inequality, INEQUALITIES).fixed_beta
+
+    @property
+    def functions(self) -> Sequence[Callable[[jax.Array], Any]]:
+        """The functions of the rescaled loss whose means the inequality takes, if it has any."""
+        return as_inequality(self.inequality, INEQUALITIES).functions
+
+    def values(self, rescaled: jax.Array) -> jax.Array:
+        """What the inequality takes the mean of: each example's rescaled loss, or its functions' values."""
+        if not self.functions:
+            return rescaled
+        return jnp.stack([jax.vmap(function)(rescaled) for function in self.functions], dtype=jnp.float32)
 
     def bound(self, error: jax.Array, nats: jax.Array, setting: Setting) -> jax.Array:
         """The chosen inequality, where `nats` is KL plus the prior's selection cost."""
@@ -96,6 +115,9 @@ class Method:
         for name, value in vars(self).items():
             is_own = callable(value) or isinstance(value, Inequality)
             settings[name] = "custom" if is_own else repr(value)
+        del settings["distribution"]
+        if self.distribution is not None:
+            settings["distribution"] = self.distribution.name
         if self.beta is not None:
             settings["beta"] = self.beta
         return settings

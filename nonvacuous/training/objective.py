@@ -17,6 +17,7 @@ from nonvacuous.bounds.relaxations import catoni
 from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.trees import Params
+from nonvacuous.distributions import Distribution, Form, OwnBlock, OwnPosterior
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data, Examples, Rows, label_count
 from nonvacuous.inputs.features import Batch, checked_inputs, taken
@@ -28,6 +29,7 @@ from nonvacuous.proof.network import Network, trace_on
 from nonvacuous.proof.posterior import LOG_RATIO_LIMIT, Block, Posterior, Slot, as_matrix
 from nonvacuous.proof.prior import Prior, check_prior
 from nonvacuous.proof.sampler import layers_under
+from nonvacuous.risks.reference import labels_of
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
 from nonvacuous.training.basis import Eigenbasis, sampled_examples
@@ -66,7 +68,7 @@ class State(NamedTuple):
 
     Attributes:
         bases: Each block's stored directions, if it has any.
-        error: A running mean of the risk, divided by its maximum.
+        error: A running mean of the rescaled loss; or of each function of it, if the inequality has any.
         slope: The inequality's derivative in the error, there.
         step: How many batches it has seen.
     """
@@ -93,6 +95,15 @@ class Info(NamedTuple):
     error: jax.Array
     kl: jax.Array
     prior_log_variance: jax.Array
+
+
+class _Means(NamedTuple):
+    """A batch's mean smooth loss and its risk, in the risk's units; and what the inequality takes of each."""
+
+    loss: jax.Array
+    error: jax.Array
+    smoothed_values: jax.Array
+    values: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -123,6 +134,8 @@ class Objective:
     risk: Risk = field(metadata={"static": True})
     unit: Unit = field(metadata={"static": True})
     columns: ColumnNames = field(default=(), repr=False, metadata={"static": True})
+    # A user's own distribution. Its arrays are then the parameters' `location`, and there are no slots.
+    own: Form | None = field(default=None, repr=False, metadata={"static": True})
 
     def __call__(
         self, params: Trainable, state: State, batch: Data, key: jax.Array
@@ -139,7 +152,7 @@ class Objective:
             key: Gives the noise. It may be the same at every step.
 
         Returns:
-            The value to differentiate, which is divided by the risk's maximum; and
+            The value to differentiate, for the loss rescaled to [0, 1]; and
             the next state with the batch's `Info`.
 
         >>> import jax, numpy as np, nonvacuous as nv
@@ -160,14 +173,13 @@ class Objective:
         log_variance = self._log_variance(params)
         kl = self._kl(params, log_variance)
         nats = kl + self.prior.relaxed_cost(log_variance)
-        loss, error = self._loss_and_error(params, state, log_variance, batch, key)
+        means = self._batch_means(params, state, log_variance, batch, key)
 
-        tangent_point = jnp.minimum(state.error, _MAX_ERROR)
-        estimate = self._bound(tangent_point, nats) + state.slope * (state.error - tangent_point)
-        following = self._next_state(state, error, nats)
-        value = estimate + state.slope * (loss - state.error)
-        maximum = self.risk.maximum
-        info = Info(maximum * estimate, maximum * loss, maximum * error, kl, jnp.mean(log_variance))
+        tangent_point = self._tangent_point(state.error)
+        estimate = self._bound(tangent_point, nats) + jnp.sum(state.slope * (state.error - tangent_point))
+        following = self._next_state(state, means.values, nats)
+        value = estimate + jnp.sum(state.slope * (means.smoothed_values - state.error))
+        info = Info(self.risk.in_units(estimate), means.loss, means.error, kl, jnp.mean(log_variance))
         return value, (following, info)
 
     def init(
@@ -193,13 +205,15 @@ class Objective:
         >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
         >>> params, state = nv.objective(model, prior, data).init(variance=0.01)
         """
-        running: tuple[Any, ...] = jax.device_put((np.float32(0.5), np.float32(1), np.int32(0)))
+        running = self._first_running_means()
+        if self.own is not None:
+            return self._first_own_params(self.own, start, variance), State((), *running)
         if isinstance(start, Posterior):
-            check_warm_start(self.prior, start, variance)
+            check_warm_start(self.prior, start, variance, None)
             params, bases = self._resumed_from(start)
             return params, State(bases, *running)
 
-        weights = jax.tree.leaves(self.prior.mean)
+        weights = None
         bases = self.bases
         if start is not None:
             weights = leaves_like(self.prior, start, "start")
@@ -230,6 +244,8 @@ class Objective:
         >>> objective = nv.objective(model, prior, (x, x[:, 0] > 0), basis=nv.Eigenbasis(None, "kernels"))
         >>> params, state = objective.refreshed(*objective.init())
         """
+        if self.own is not None:
+            return params, state
         params, bases = self._resumed_from(self.posterior(params, state))
         return params, state._replace(bases=bases)
 
@@ -258,8 +274,38 @@ class Objective:
         grid = self.prior.grid
         relaxed = _prior_log_variance(self.method.coordinates, grid, params.prior_offset)
         log_variance = jax.device_put(grid.log_variance(grid.nearest(relaxed)))
-        blocks = self._final_blocks(params, state, log_variance)
-        return Posterior(self.prior, log_variance, blocks, self.unit == "group", self.columns)
+        if self.own is None:
+            posterior = Posterior(self.prior, log_variance, self._final_blocks(params, state, log_variance))
+        else:
+            posterior = self._relaxed_posterior(params, state, log_variance)
+        return replace(posterior, grouped=self.unit == "group", columns=self.columns)
+
+    def _first_running_means(self) -> tuple[Any, ...]:
+        """The state's error, slope and step, before any batch."""
+        if not self.method.functions:
+            return tuple(jax.device_put((np.float32(0.5), np.float32(1), np.int32(0))))
+        means = self.method.values(jnp.linspace(0, 1, 9, dtype=jnp.float32)).mean(axis=1)
+        return means, jnp.ones_like(means), jnp.int32(0)
+
+    def _first_own_params(self, form: Form, start: Any, variance: Any) -> Trainable:
+        """The start that a user's distribution gives, or a warm start from one of its posteriors."""
+        if start is None and variance is None:
+            offset = jnp.zeros(self.prior.family.variances, jnp.float32)
+            return Trainable(tuple(jax.tree.leaves(form.start)), (), offset)
+        if not isinstance(start, OwnPosterior):
+            raise InputError(
+                "A distribution of your own starts from its init, or from a posterior of its own."
+            )
+        check_warm_start(self.prior, start, variance, form.distribution.name)
+        offset = prior_offset(self.method.coordinates, self.prior.grid, start.prior_log_variance)
+        return Trainable(start.block.arrays, (), jnp.asarray(offset))
+
+    def _relaxed_posterior(self, params: Trainable, state: State, log_variance: jax.Array) -> Posterior:
+        """The posterior that a step draws from. Its λ may lie between the grid's points."""
+        if self.own is None:
+            return Posterior(self.prior, log_variance, self._blocks(params, state, log_variance))
+        block = OwnBlock(params.location, self.own.distribution.name, self.own)
+        return OwnPosterior(self.prior, log_variance, (block,))
 
     def _log_variance(self, params: Trainable) -> jax.Array:
         """The prior's ln λ."""
@@ -268,36 +314,51 @@ class Objective:
         return prior_log_variance(self.method.coordinates, self.prior.grid, params.prior_offset)
 
     def _kl(self, params: Trainable, log_variance: jax.Array) -> jax.Array:
+        if self.own is not None:
+            return jnp.asarray(self.own.kl(params.location), jnp.float32)
         kl = jnp.float32(0)
         for location, spread, own in self._parts(params, log_variance):
             share = self.prior.family.kl_share(location)
             kl += share * kl_estimate(self.method.coordinates, self.prior.grid, location, spread, own)
         return jnp.asarray(kl)
 
-    def _loss_and_error(
+    def _batch_means(
         self, params: Trainable, state: State, log_variance: jax.Array, batch: Data, key: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """A batch's mean loss, and its risk, both divided by the risk's maximum."""
+    ) -> _Means:
         # Folding in the step keeps the noise fresh even if the caller passes one key every time.
         noise = jax.random.fold_in(stream(key, "train"), state.step)
         if self.method.coordinates == "raw":
             # In these coordinates the weights do not depend on λ. Saying so spares several passes over them.
             log_variance = jax.lax.stop_gradient(log_variance)
-        posterior = Posterior(self.prior, log_variance, self._blocks(params, state, log_variance))
-        outputs = self.forward(posterior, self._features(batch[0], batch[1]), noise)
-        targets = self.risk.batch_targets(batch[1], *outputs.logits.shape)
-        weights = self._batch_weights(batch, targets)
+        risk = self.risk
+        x = self._features(batch[0], labels_of(batch[1]))
+        outputs = self.forward(self._relaxed_posterior(params, state, log_variance), x, noise)
+        targets = risk.batch_loss_targets(x, batch[1], *outputs.logits.shape)
+        weights = self._batch_weights(batch, labels_of(targets))
 
-        losses = self.method.losses(self.risk, outputs, targets, state.step)
-        loss = weighted_mean(losses, weights) / self.risk.maximum
-        errors = self.risk.clipped(jax.lax.stop_gradient(outputs.logits), targets)
-        return loss, weighted_mean(errors, weights) / self.risk.maximum
+        losses = self.method.losses(risk, outputs, targets, state.step)
+        errors = risk.clipped(jax.lax.stop_gradient(outputs.logits), targets)
+        loss = weighted_mean(losses, weights)
+        error = weighted_mean(errors, weights)
+        if not self.method.functions:
+            return _Means(loss, error, risk.rescaled(loss), risk.rescaled(error))
+
+        def values(losses: jax.Array) -> jax.Array:
+            return self.method.values(risk.rescaled(losses))
+
+        means = jax.vmap(weighted_mean, (0, None))
+        smoothed_values = risk.smoothed_values(values, losses, targets)
+        return _Means(loss, error, means(smoothed_values, weights), means(values(errors), weights))
+
+    def _tangent_point(self, running: jax.Array) -> jax.Array:
+        """Where the inequality is linearised. Rows' weights can lift a function's running mean above 1."""
+        return jnp.minimum(running, 1 if self.method.functions else _MAX_ERROR)
 
     def _next_state(self, state: State, error: jax.Array, nats: jax.Array) -> State:
         """Add a batch's error to the running mean, and take the inequality's slope there."""
         rate = jnp.maximum(1 / (state.step + 1).astype(jnp.float32), _FORGETTING)
         running = state.error + rate * (error - state.error)
-        slope = jax.grad(self._bound)(jnp.minimum(running, _MAX_ERROR), jax.lax.stop_gradient(nats))
+        slope = jax.grad(self._bound)(self._tangent_point(running), jax.lax.stop_gradient(nats))
         return State(state.bases, running, slope, state.step + 1)
 
     def _bound(self, error: jax.Array, nats: jax.Array) -> jax.Array:
@@ -394,10 +455,13 @@ class Objective:
 
     @jax.jit
     def _first_params(
-        self, weights: list[jax.Array], variances: list[jax.Array] | None, bases: Bases
+        self, weights: list[jax.Array] | None, variances: list[jax.Array] | None, bases: Bases
     ) -> Trainable:
         """The parameters of the posterior that is nearest to these means and variances of the weights."""
-        distances = whitened_distances(self.prior, weights)
+        if weights is None:
+            distances = dict(enumerate(map(jnp.zeros_like, jax.tree.leaves(self.prior.mean))))
+        else:
+            distances = whitened_distances(self.prior, weights)
         parts = []
         for slot, basis in zip(self.slots, bases, strict=True):
             distance = slot.gather(distances)
@@ -433,6 +497,7 @@ def objective(
     constants: Constants = "maurer",
     tempering_steps: int = DEFAULT_TEMPERING_STEPS,
     trains: Trains = "both",
+    distribution: Distribution | None = None,
 ) -> Objective:
     """Make the PAC-Bayes bound on these examples into a function that any optax loop can minimise.
 
@@ -448,18 +513,21 @@ def objective(
         loss: "smoothed" is the risk's smooth form: for the error, with the last layer's noise integrated out.
             "logistic" and "cross-entropy" are one loss, in bits, for one output or k. Or a function
             (logits, labels), in the risk's units.
-        inequality: "kl" for kl⁻¹, "sqrt" for L̂ + √(c/2), a name from `nonvacuous.bounds.relaxations`, an
-            `Inequality`, or a function (error, c).
+        inequality: "kl" for kl⁻¹, "sqrt" for L̂ + √(c/2), "bernstein", a name from
+            `nonvacuous.bounds.relaxations`, an `Inequality`, or a function (error, c).
         basis: Where the posterior is diagonal. None means in the weights' own axes.
         sampler: "weights" draws all the weights once for each batch. "local" uses local reparameterisation
             where it is exact. "moments" also integrates out the noise of a ReLU layer that feeds a single
             output, which it treats as Gaussian. "auto" does so only for a wide layer, and draws shared
-            kernels, such as attention's, several times for each batch.
+            kernels, such as attention's, several times for each batch. "examples" is "local" with a draw of
+            the other weights for each example, which suits a model with few of them.
         coordinates: "whitened", or the "raw" means and log standard deviations of Dziugaite and Roy (2017).
         delta: The δ in the bound's complexity term c = (KL + C + ln(2√n/δ))/n.
         constants: Whose form of c: "maurer" or "dziugaite-roy".
         tempering_steps: The smoothed loss turns from −ln p into the error over so many steps, which may be 0.
         trains: "both", or only the posterior's "mean" or its "variance". λ is always trained.
+        distribution: A `Distribution` of your own, in place of the Gaussian. Its weights are always drawn,
+            whatever `basis` and `sampler` say.
 
     Returns:
         The objective. Start from its `init`, and end with its `posterior`.
@@ -474,11 +542,13 @@ def objective(
     1000
     """
     check_prior(prior)
-    method = Method(loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains)
+    method = Method(
+        loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains, distribution
+    )
     network, examples = trace_on(model, prior.mean, data, prior.frozen, risk=risk)
     numbered = checked_groups(groups, len(examples.y))
     bound_rows = prior.bound_rows(examples, numbered)
-    made = objective_of(network, examples, prior, method, risk, numbered, bound_rows)
+    made = objective_of(network, examples, prior, method, risk.sized(network.shape), numbered, bound_rows)
     return replace(made, columns=column_names(data))
 
 
@@ -494,7 +564,8 @@ def objective_of(
     """The objective for a traced model and checked examples, of which the bound counts `bound_rows`."""
     method.check_risk(risk)
     check_constants_are_frozen(network, prior)
-    if not prior.family.takes_a_basis:
+    own = None if method.distribution is None else Form.of(method.distribution, prior)
+    if own or not prior.family.takes_a_basis:
         method = replace(method, basis=None)
 
     y = examples.y
@@ -507,13 +578,14 @@ def objective_of(
         class_weights = np.zeros(max(2, network.outputs), np.float32)
         class_weights[y[y >= 0]] = weights[y >= 0]
 
-    forward = Forward.of(method.sampler, network, prior)
+    forward = Forward.by_weight_draws(network, prior) if own else Forward.of(method.sampler, network, prior)
     rotated = method.basis.dense_layers(network, prior) if method.basis else []
     shared = method.basis.shared_kernels(network, prior) if method.basis else []
-    slots = _slots(network, prior, [*rotated, *forward.sampler.local], shared)
+    given_bases = {Slot(*slot): basis for slot, basis in prior.family.bases.items()}
+    slots = () if own else _slots(network, prior, [*rotated, *forward.sampler.local], [*shared, *given_bases])
     made = Objective(
         prior=prior,
-        bases=(None,) * len(slots),
+        bases=tuple(map(given_bases.get, slots)),
         basis_rows=sampled_examples(examples).x if rotated or shared else None,
         weights=jax.device_put(weights),
         class_weights=jax.device_put(class_weights),
@@ -526,6 +598,7 @@ def objective_of(
         setting=setting,
         risk=risk.trained,
         unit=unit_of(groups),
+        own=own,
     )
     made = replace(made, bases=made._bases_at(jax.tree.leaves(prior.mean)))
     # A first dense layer's basis is never measured again.
@@ -534,12 +607,14 @@ def objective_of(
 
 
 def _slots(
-    network: Network, prior: Prior, joined: Sequence[DenseLayer], shared: Sequence[Slot]
+    network: Network, prior: Prior, joined: Sequence[DenseLayer], given: Sequence[Slot]
 ) -> tuple[Slot, ...]:
-    """The posterior's blocks: each `joined` layer with its bias, each `shared` kernel, and other leaves."""
-    dense = [layer.slot for layer in layers_under(prior, network) if layer in joined]
-    covered = {leaf for slot in (*dense, *shared) for leaf in slot.leaves}
-    return (*dense, *shared, *(Slot(leaf) for leaf in prior.free if leaf not in covered))
+    """The posterior's blocks: each `joined` layer with its bias, the slots that are `given`, and the rest."""
+    taken = {leaf for slot in given for leaf in slot.leaves}
+    layers = [layer for layer in layers_under(prior, network) if layer in joined]
+    dense = [layer.slot for layer in layers if taken.isdisjoint(layer.slot.leaves)]
+    covered = {leaf for slot in (*dense, *given) for leaf in slot.leaves}
+    return (*dense, *given, *(Slot(leaf) for leaf in prior.free if leaf not in covered))
 
 
 def _only_log_variance(prior: Prior) -> jax.Array | None:

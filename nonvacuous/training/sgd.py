@@ -142,6 +142,7 @@ def train(
     """
     check_prior(prior)
     whole, given = trace_on(model, prior.mean, data, risk=risk)
+    risk = risk.alone.sized(whole.shape)
     numbered = checked_groups(groups, len(given.y))
     batches = Batches.plan(len(given.y), batch_size, epochs=epochs)
     network, examples = on_precomputed_features(whole, prior, given)

@@ -46,9 +46,10 @@ def _log_mean_square(leaves: Sequence[Any]) -> float:
     return float(np.median(np.log(mean_squares or [_DEFAULT_MEAN_SQUARE])))
 
 
-def check_warm_start(prior: Prior, start: Posterior, variance: object) -> None:
-    """Refuse a posterior that is measured from another prior, or that comes with another variance."""
-    checked_posterior(start)
+def check_warm_start(prior: Prior, start: Posterior, variance: object, distribution: str | None) -> None:
+    """Refuse a posterior of another prior or distribution, or one that comes with another variance."""
+    if checked_posterior(start).distribution_name != distribution:
+        raise InputError("start is a posterior with another distribution than the one that is trained.")
     if variance is not None:
         raise InputError("A posterior as start brings its own variances. Leave out variance=.")
     if start.prior.fingerprint() != prior.fingerprint():

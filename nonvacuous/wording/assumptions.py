@@ -42,14 +42,16 @@ CLOSED_OVER = (
     "The model holds arrays besides its parameters. They are outside KL, and do not depend on these examples."
 )
 OWN_PART = "The {} {!r} is its author's own, and is valid. This library has not proved it."
-_OWN_RISK = (
-    "The risk {!r} is its author's own function of the outputs and the label, both in 32 bits. It "
-    "does not depend on these examples."
+_OWN_DISTRIBUTION = (
+    "The posterior's distribution {!r} is its author's own, and its KL is not below that of its draws. This "
+    "library has not proved it."
 )
 _MAX_FROZEN_NAMES = 4
 
 
-def assumptions_of(parts: Parts, prior: Prior, holds_arrays: bool, independent: bool) -> tuple[str, ...]:
+def assumptions_of(
+    parts: Parts, prior: Prior, holds_arrays: bool, independent: bool, distribution: str | None
+) -> tuple[str, ...]:
     """List what a guarantee depends on.
 
     Args:
@@ -57,6 +59,7 @@ def assumptions_of(parts: Parts, prior: Prior, holds_arrays: bool, independent: 
         prior: What the predictor is measured from.
         holds_arrays: Whether the model closes over arrays besides its parameters.
         independent: Whether the user declared the examples independent.
+        distribution: The name of the posterior's distribution, if that is the user's own.
     """
     declared = [DECLARED_INDEPENDENT.format(parts.unit)] if independent else []
     closed_over = [CLOSED_OVER] if holds_arrays else []
@@ -75,7 +78,7 @@ def assumptions_of(parts: Parts, prior: Prior, holds_arrays: bool, independent: 
         sentences.append(prior.pretrained.assumption)
     if parts.inequality.fixed_beta is not None:
         sentences.append(_BETA_FIXED)
-    return (*sentences, *_on_split_and_frozen(prior), *_on_own_parts(parts))
+    return (*sentences, *_on_split_and_frozen(prior), *_on_own_parts(parts, distribution))
 
 
 def _on_split_and_frozen(prior: Prior) -> list[str]:
@@ -89,15 +92,15 @@ def _on_split_and_frozen(prior: Prior) -> list[str]:
     return sentences
 
 
-def _on_own_parts(parts: Parts) -> list[str]:
+def _on_own_parts(parts: Parts, distribution: str | None) -> list[str]:
     sentences = []
     if not type(parts.kind).__module__.startswith("nonvacuous."):
         sentences.append(OWN_PART.format("kind", parts.kind.name))
-    if parts.inequality.name not in parts.kind.inequalities:
+    if parts.has_own_inequality:
         sentences.append(OWN_PART.format("inequality", parts.inequality.name))
-    if parts.risk.own:
-        sentences.append(_OWN_RISK.format(parts.risk.name))
-    return sentences
+    if distribution is not None:
+        sentences.append(_OWN_DISTRIBUTION.format(distribution))
+    return sentences + parts.risk.assumptions
 
 
 def listed(assumptions: Sequence[str]) -> str:

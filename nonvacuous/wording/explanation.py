@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from nonvacuous.bounds.inequality import Inequality
 from nonvacuous.wording.summary import cautions, class_errors, printed
@@ -28,8 +28,10 @@ def explained(stated: Certificate) -> str:
     if stated.void:
         return _Text(printed(stated))
     kind, inequality, risk, unit = stated.parts
-    decimals = max(0, 4 - math.floor(math.log10(risk.maximum)))
+    decimals = max(0, 4 - math.floor(math.log10(risk.width)))
     lines = ["The bound is the sum of:", *_bars(kind.terms(stated), decimals)]
+    if stated.reference_loss is not None:
+        lines.append(_on_the_gain(stated))
     lines += class_errors(stated)
     if stated.guessing_error is not None:
         sentence = risk.guessing(stated.guessing_error, unit)
@@ -42,8 +44,32 @@ def explained(stated: Certificate) -> str:
     return _Text("\n".join(lines))
 
 
+def _on_the_gain(stated: Figures) -> str:
+    if stated.bound < 0:
+        return "The bound is below 0, which proves a gain over the reference."
+    if stated.empirical_error < 0:
+        return (
+            "The model beats the reference on these examples, but the bound does not prove it for new ones."
+        )
+    return "The model does not beat the reference, even on these examples."
+
+
+def _bernstein_terms(stated: Figures, record: Mapping[str, Any]) -> dict[str, float]:
+    eta = record["u"] / (record["limit"] - record["centre"])
+    complexity = max(stated.nats - math.log(stated.setting.delta), 0) / (eta * stated.n)
+    terms = {
+        _measured_loss(stated): stated.empirical_error,
+        "Spread of the losses": record["sample_mean"] - stated.empirical_error,
+    }
+    if "lower" in record:
+        terms["Monte Carlo slack"] = max(stated.bound - record["sample_mean"] - complexity, 0)
+    return terms | {"Complexity": max(stated.bound - sum(terms.values()), 0)}
+
+
 def ordinary_terms(stated: Figures) -> dict[str, float]:
     """The amounts that add up to the bound, where the loss on the examples is known exactly."""
+    if stated.bernstein:
+        return _bernstein_terms(stated, stated.bernstein)
     return {
         _measured_loss(stated): stated.empirical_error,
         "Complexity": max(stated.bound - stated.empirical_error, 0),
@@ -52,6 +78,9 @@ def ordinary_terms(stated: Figures) -> dict[str, float]:
 
 def stochastic_terms(stated: Figures, loss_bound: float) -> dict[str, float]:
     """The amounts that add up to the bound, where the loss on the examples is at most `loss_bound`."""
+    if stated.means:
+        # What an inequality of the user's own adds to the loss cannot be told apart.
+        return ordinary_terms(stated)
     return {
         _measured_loss(stated): stated.empirical_error,
         "Monte Carlo slack": loss_bound - stated.empirical_error,
@@ -87,8 +116,12 @@ def _largest_layers(stated: Figures) -> dict[str, float]:
 
 
 def _next_steps(stated: Figures, confidence_cost: float, loss_bound: float) -> Iterator[str]:
-    error, slack, complexity = stochastic_terms(stated, loss_bound).values()
-    guess = stated.guessing_error
+    terms = stochastic_terms(stated, loss_bound)
+    slack = terms["Monte Carlo slack"]
+    complexity = terms["Complexity"]
+    is_excess = stated.reference_loss is not None
+    error = stated.empirical_error - stated.minimum
+    guess = None if is_excess or stated.guessing_error is None else stated.guessing_error - stated.minimum
     holdout = stated.holdout_bound
     noun = stated.bounded.noun.lower()
 
@@ -99,37 +132,40 @@ def _next_steps(stated: Figures, confidence_cost: float, loss_bound: float) -> I
         )
         if stated.capped and holdout is None:
             yield "A target that is far from 1 in size needs Prior.learn, or the MLP's centre= and scale=."
-    elif guess and stated.bound >= guess:
+    elif guess and stated.bound - stated.minimum >= guess:
         yield "The network beats guessing on these examples, but the bound does not prove it for new ones."
 
-    if error > complexity:
+    if error > complexity and not is_excess:
         yield f"The {noun} outweighs the complexity. Try longer training, a wider network or better features."
     elif stated.kl < stated.selection_cost + confidence_cost:
         yield f"The complexity is mostly the price of having {stated.n:,} {stated.unit}s. More would cut it."
     else:
+        cause = "The complexity is mostly KL" if is_excess else f"The complexity outweighs the {noun}"
         yield (
-            f"The complexity outweighs the {noun}. Try more {stated.unit}s, longer training or a smaller "
+            f"{cause}. Try more {stated.unit}s, longer training or a smaller "
             "network, starting with the layer that has the most KL."
         )
 
-    if holdout is None and complexity > 0.02 * stated.maximum:
+    if holdout is None and complexity > 0.02 * stated.width:
         yield "A prior learnt on a part of the rows (Prior.learn, --prior learnt) is usually much tighter."
     elif holdout is not None and holdout <= stated.bound:
         yield "PAC-Bayes bought nothing here: the prior's own network has the lower bound."
 
-    if slack > 0.03 * stated.bound and slack > 0.0005 * stated.maximum:
+    if stated.bounded.suits_bernstein and not stated.bernstein:
+        yield 'For a loss like this, inequality="bernstein" is usually tighter.'
+    if slack > 0.03 * abs(stated.bound) and slack > 0.0005 * stated.width:
         yield "More trials would cut the Monte Carlo slack: four times as many halve it."
     yield "Decide on the prior's rows or on other data. The best of K certificates needs delta/K for each."
 
 
 def _bars(amounts: dict[str, float], decimals: int) -> list[str]:
-    """Draw named amounts as lines of text, each with a bar for its share of their sum."""
-    total = sum(amounts.values())
+    """Draw named amounts as lines of text, each with a bar for its share of their sizes' sum."""
+    total = sum(map(abs, amounts.values())) or 1
     texts = {name: f"{amount:,.{decimals}f}" for name, amount in amounts.items()}
     name_width = max(map(len, texts))
     text_width = max(map(len, texts.values()))
     lines = []
     for name, amount in amounts.items():
-        bar = "#" * round(_BAR_WIDTH * amount / total)
+        bar = ("-" if amount < 0 else "#") * round(_BAR_WIDTH * abs(amount) / total)
         lines.append(f"  {name:<{name_width}}  {texts[name]:>{text_width}}  {bar}".rstrip())
     return lines

@@ -39,7 +39,7 @@ def guarantee_of(stated: Certificate) -> str:
     confidence = confidence_percent(stated.delta)
     bound = risk.shown(min(stated.bound, risk.maximum), upper=True)
     claim = f"{stated.parts.kind.predictor} {risk.phrase(bound, stated.unit)} from the same distribution"
-    if rounded_up(stated.bound / risk.maximum, 4) >= 1:
+    if rounded_up(risk.rescaled(stated.bound), 4) >= 1:
         claim += ", which says nothing"
     if stated.bound > risk.maximum:
         claim += f": the bound is {rounded_up(stated.bound, 4):,}"
@@ -63,7 +63,7 @@ def in_a_notebook(stated: Certificate) -> str:
     parts = [f"<p><strong>{_escaped(guarantee_of(stated))}</strong></p>"]
     parts += [f"<p>{_escaped(line)}</p>" for line in cautions(stated.warnings)]
     if not stated.void:
-        main = _main_rows(stated)
+        main = main_rows(stated)
         further = {name: value for name, value in _table(stated).items() if name not in main}
         parts.append(_html_table(main))
         if further:
@@ -110,17 +110,29 @@ def prior_in_brief(prior: Prior) -> str:
     return ", ".join(facts)
 
 
-def _main_rows(stated: Certificate) -> Entries:
-    return {f"{stated.unit.title()}s": f"{stated.n:,}"} | stated.parts.kind.summary(stated)
+def main_rows(stated: Certificate) -> Entries:
+    """The figures that every display of a certificate has."""
+    rows = {f"{stated.unit.title()}s": f"{stated.n:,}"}
+    if stated.reference_loss is not None:
+        rows["Reference"] = f"scores {stated.parts.risk.alone.shown(stated.reference_loss)} on them"
+    return rows | stated.parts.kind.summary(stated)
+
+
+def inequality_in_words(stated: Certificate) -> str:
+    """Name the inequality, with any parameters."""
+    if stated.beta:
+        return f"{stated.inequality}, at beta = {stated.beta:g}"
+    if stated.bernstein:
+        centre = stated.parts.risk.shown(stated.bernstein["centre"])
+        return f"{stated.inequality}, at the centre {centre} and u = {stated.bernstein['u']:g}"
+    return stated.inequality
 
 
 def _table(stated: Certificate) -> Entries:
     kind, inequality, risk, unit = stated.parts
-    rows = _main_rows(stated)
+    rows = main_rows(stated)
     if inequality.name != KL.name:
-        rows["Inequality"] = inequality.name
-        if stated.beta:
-            rows["Inequality"] += f", at beta = {stated.beta:g}"
+        rows["Inequality"] = inequality_in_words(stated)
     if stated.member is not None:
         place = f"index {stated.member['index']:,} in {stated.member['of']!r}"
         rows["Candidate"] = f"{place}, which is charged as {stated.candidates:,}"
@@ -130,7 +142,7 @@ def _table(stated: Certificate) -> Entries:
     if too_small:
         which = f"{too_small} of the classes" if risk.by_class else "the class"
         rows["Too few"] = f"with under {MIN_EXAMPLES} {unit}s, the bound on {which} is 100%"
-    if stated.capped is not None:
+    if stated.capped is not None and stated.reference_loss is None:
         about = f", or about {stated.capped * stated.n:,.0f} examples," if unit == "example" else ""
         rows["At the cap"] = f"{stated.capped:.2%} of the rows{about} lose the most"
     if risk != ERROR and stated.guessing_error is not None:
@@ -147,7 +159,7 @@ def _table(stated: Certificate) -> Entries:
 def ordinary_rows(stated: Figures) -> Entries:
     """The figures of a network whose loss on the examples is known exactly."""
     return {
-        f"{stated.bounded.noun} on them": figure(stated, stated.empirical_error),
+        _on_them(stated): figure(stated, stated.empirical_error),
         "Delta": str(stated.delta),
     }
 
@@ -157,11 +169,16 @@ def stochastic_rows(stated: Figures, loss_bound: float) -> Entries:
     measured = figure(stated, stated.empirical_error)
     at_most = figure(stated, loss_bound, upper=True)
     return {
-        f"{stated.bounded.noun} on them": f"{measured}, and at most {at_most}",
+        # An inequality with functions spends Monte Carlo's δ on those, and none on the loss itself.
+        _on_them(stated): measured if stated.means else f"{measured}, and at most {at_most}",
         "Trials": f"{stated.trials:,}; {SAMPLERS[stated.sampler]}",
         "KL": nats_in_words(stated, "the prior"),
         "Delta": f"{stated.delta}, of which {stated.delta_monte_carlo} is spent on Monte Carlo",
     }
+
+
+def _on_them(stated: Figures) -> str:
+    return f"{stated.bounded.noun} on them"
 
 
 def class_errors(stated: Figures) -> list[str]:
