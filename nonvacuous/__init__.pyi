@@ -20,6 +20,7 @@ from .families.grid import VarianceGrid as VarianceGrid
 from .families.search_space import Member as Member
 from .families.search_space import SearchSpace as SearchSpace
 from .families.taper import Taper as Taper
+from .finetuning import finetune as finetune
 from .models.filter_bank import FilterBank as FilterBank
 from .models.networks import CNN as CNN
 from .models.networks import MLP as MLP

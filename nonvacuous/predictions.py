@@ -232,11 +232,7 @@ def stochastic_network(model: Model, posterior: Posterior) -> Reference:
     >>> nv.error_rate(model, prior.mean, data, risk=gain) > 0
     True
     """
-
-    def on_a_batch(x: Batch) -> Any:
-        raise InputError("A stochastic reference draws for each row of the data, and not for a batch.")
-
-    return _StochasticReference(on_a_batch, model, checked_posterior(posterior))
+    return _StochasticReference(model, checked_posterior(posterior))
 
 
 @dataclass(frozen=True, eq=False)

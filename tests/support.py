@@ -64,6 +64,23 @@ def true_bound(certificate):
     return true_kl_inverse(error, nats / c.n)
 
 
+def true_bernstein_bound(certificate):
+    """From the record alone, in the risk's units."""
+    c = certificate
+    limit, centre, u, mean = (mpmath.mpf(c.bernstein[key]) for key in ("limit", "centre", "u", "sample_mean"))
+    eta = u / (limit - centre)
+    if c.kind == "stochastic":
+        curvature = eta * (-mpmath.log(1 - u) - u) / u**2
+        lower = c.bernstein["lower"]
+        vertex = min(max(centre - 1 / (2 * curvature), lower), limit)
+        least, *ends = (x + curvature * (x - centre) ** 2 for x in (vertex, lower, limit))
+        width = max(ends) - least
+        complexity = mpmath.log(c.candidates / c.delta_monte_carlo) / c.trials
+        mean = least + width * true_kl_inverse((mean - least) / width, complexity)
+    nats = c.kl + c.selection_cost - mpmath.log(c.delta - c.delta_monte_carlo)
+    return min(limit, mean + nats / (eta * c.n))
+
+
 def scrambled(model, prior, data, size=1.0, **choices):
     """A posterior with random shifts and variances, laid out as the objective would lay it out."""
     objective = nv.objective(model, prior, data, **choices)

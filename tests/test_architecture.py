@@ -29,7 +29,7 @@ PARTS = (
         "deterministic",
         "kinds",
     ),
-    *("runs", "pipeline", "recipes", "tables", "sklearn", "report", "plots", "cli", "__main__"),
+    *("runs", "pipeline", "finetuning", "recipes", "tables", "sklearn", "report", "plots", "cli", "__main__"),
 )
 # What users call in an early part, and which hands over to a later part when it is called.
 HANDOVERS = {

@@ -111,6 +111,11 @@ class Draw(NamedTuple):
     log_ratio: float
 
 
+def draw_seed(key: jax.Array) -> str:
+    """The seed of a single draw, as its certificate stores it."""
+    return seed_bytes(key, "draw").hex()
+
+
 def drawn(posterior: Posterior, seed: str, number: int) -> Draw:
     """Draw every weight, in the directions that the posterior does not store too.
 
@@ -239,7 +244,7 @@ class SingleDraw(Drawn):
 
     def measure(self, on: Evaluation) -> Measurement:
         check_count("draws", self.draws, maximum=MAX_DRAWS)
-        seed = seed_bytes(on.key, "draw").hex()
+        seed = draw_seed(on.key)
         cost = self.selection_cost(on.prior, on.posterior.grid_index(), {"draws": self.draws})
         inequality = on.sample.inequality
         counts = []

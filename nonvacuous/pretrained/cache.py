@@ -1,6 +1,7 @@
 """Running a frozen network over many examples once: in chunks, each kept under its inputs' hash."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +23,13 @@ Encode = Callable[[NDArray[Any]], Any]
 
 
 def encode_in_chunks(
-    encode: Encode, computation: str, x: NDArray[Any], cache: Folder | None, progress: Progress
+    encode: Encode,
+    computation: str,
+    x: NDArray[Any],
+    cache: Folder | None,
+    progress: Progress,
+    batch_rows: int = _BATCH_ROWS,
+    chunk_rows: int | None = None,
 ) -> NDArray[np.float32]:
     """Compute `encode(x)`, or read the chunks of it that the cache holds.
 
@@ -32,12 +39,16 @@ def encode_in_chunks(
         x: The examples.
         cache: The folder for the chunks, if they are to be kept.
         progress: Called after each chunk.
+        batch_rows: How many examples the network takes at once.
+        chunk_rows: How many a chunk has. By default, 500.
     """
+    chunk_rows = chunk_rows or _CHUNK_ROWS
+    encode = functools.partial(_encode_in_batches, encode, batch_rows)
     chunks = []
-    for start in range(0, len(x), _CHUNK_ROWS):
-        rows = x[start : start + _CHUNK_ROWS]
+    for start in range(0, len(x), chunk_rows):
+        rows = x[start : start + chunk_rows]
         if cache is None:
-            chunks.append(_encode_in_batches(encode, rows))
+            chunks.append(encode(rows))
         else:
             name = checksum([computation, fingerprint([rows])])
             chunks.append(_cached_chunk(Path(cache) / f"{name}.safetensors", encode, rows))
@@ -45,10 +56,10 @@ def encode_in_chunks(
     return np.concatenate(chunks)
 
 
-def _encode_in_batches(encode: Encode, rows: NDArray[Any]) -> NDArray[np.float32]:
+def _encode_in_batches(encode: Encode, batch_rows: int, rows: NDArray[Any]) -> NDArray[np.float32]:
     # The last batch is padded, so that one compiled program gives every row its features.
-    batch_count = math.ceil(len(rows) / _BATCH_ROWS)
-    batches = np.resize(rows, (batch_count, _BATCH_ROWS, *rows.shape[1:]))
+    batch_count = math.ceil(len(rows) / batch_rows)
+    batches = np.resize(rows, (batch_count, batch_rows, *rows.shape[1:]))
     features = np.concatenate([np.asarray(encode(batch)) for batch in batches])
     return features[: len(rows)]
 
@@ -56,10 +67,10 @@ def _encode_in_batches(encode: Encode, rows: NDArray[Any]) -> NDArray[np.float32
 def _cached_chunk(file: Path, encode: Encode, rows: NDArray[Any]) -> NDArray[np.float32]:
     """The features that a file holds. If it is absent, damaged or another chunk's, they are made anew."""
     with contextlib.suppress(OSError, ValueError, safetensors.SafetensorError):
-        ((seal, features),) = safetensors.numpy.load(file.read_bytes()).items()
-        if seal == _seal(file, features):
-            return features
-    features = _encode_in_batches(encode, rows)
+        ((seal, stored),) = safetensors.numpy.load(file.read_bytes()).items()
+        if seal == _seal(file, stored):
+            return stored
+    features: NDArray[np.float32] = encode(rows)
     write_whole(file.parent, {file.name: safetensors.numpy.save({_seal(file, features): features})})
     return features
 

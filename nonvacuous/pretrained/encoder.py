@@ -1,11 +1,8 @@
-"""A pretrained encoder of images or text: loading it, its features, and adapters inside it."""
+"""A pretrained encoder of images or text: its features, and adapters inside it."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
-import importlib
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -16,10 +13,9 @@ import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
-from nonvacuous.core.errors import InputError, check_count, first_line
+from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.files import Folder
 from nonvacuous.core.hashing import checksum, fingerprint
 from nonvacuous.core.randomness import typed_key
@@ -27,14 +23,11 @@ from nonvacuous.core.trees import Params
 from nonvacuous.families.search_space import Candidates
 from nonvacuous.inputs.pretraining import Crop, Preparation, Pretraining
 from nonvacuous.pretrained.cache import Encode, encode_in_chunks
-from nonvacuous.pretrained.declared import DECLARING_FILES, TOKENIZER, declared_preparation
+from nonvacuous.pretrained.libraries import optional, read_tokenizer
 from nonvacuous.pretrained.transformers import Adapted, Bert, Config, Dinov2
-from nonvacuous.pretrained.weights import params_from_checkpoint
 from nonvacuous.progress import Progress, check_progress, silent
 from nonvacuous.proof.prior import Prior
 
-_CONFIG_FILE = "config.json"
-_WEIGHTS_FILE = "model.safetensors"
 _DEFAULT_SIZE = 224
 _MAX_SIZE = 1024
 
@@ -133,11 +126,7 @@ class Encoder:
         check_count("length", length, 3, self.config.max_position_embeddings)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise InputError("texts must be a list of strings, one for each example, with none missing.")
-        library = _optional("tokenizers")
-        try:
-            tokenizer = library.Tokenizer.from_file(str(self.folder / TOKENIZER))
-        except Exception as error:
-            raise InputError(f"Cannot read {self.folder / TOKENIZER}: {first_line(error)}.") from error
+        tokenizer = read_tokenizer(self.folder)
         preparation = self.pretraining.preparation
         tokenizer.enable_truncation(length)
         tokenizer.enable_padding(length=length, pad_id=self.config.padding(preparation))
@@ -229,77 +218,9 @@ def _apply(module: nn.Module, params: Params, batch: NDArray[Any]) -> Any:
 
 def _cropped(image: NDArray[Any], crop: Crop) -> NDArray[np.float32]:
     """Resize and crop an image as Hugging Face's image processors do, which work on bytes."""
-    picture = _optional("PIL.Image").fromarray(np.round(255 * image).astype(np.uint8))
+    picture = optional("PIL.Image").fromarray(np.round(255 * image).astype(np.uint8))
     shorter = min(picture.size)
     sides = [crop.resized * side // shorter if crop.keeps_aspect else crop.resized for side in picture.size]
     resized = np.asarray(picture.resize(sides, crop.resample))
     left, top = ((side - crop.side) // 2 for side in sides)
     return np.asarray(resized[top : top + crop.side, left : left + crop.side] / 255, np.float32)
-
-
-def load(checkpoint: Folder, *, preparation: Preparation | None = None) -> Encoder:
-    """Load a pretrained DINOv2 or BERT. No code is ever imported from it, and a task's head is left out.
-
-    Args:
-        checkpoint: A name on the Hugging Face Hub, such as "facebook/dinov2-small"; or a folder with
-            `config.json`, `model.safetensors` and, for text, `tokenizer.json`.
-        preparation: How to read an example. By default as the checkpoint's own files declare. For a stored
-            run, give `run.prior.pretrained.preparation`.
-
-    Returns:
-        The encoder.
-
-    >>> import nonvacuous as nv
-    >>> encoder = nv.pretrained.load("intfloat/e5-small-v2")  # doctest: +SKIP
-    >>> encoder.features(encoder.tokens(["A warm soup."])).shape  # doctest: +SKIP
-    (1, 384)
-    """
-    if not isinstance(preparation, Preparation | None):
-        raise InputError(f"preparation must be a nonvacuous.pretrained.Preparation, not {preparation!r}.")
-    is_local = isinstance(checkpoint, os.PathLike) or Path(checkpoint).exists()
-    folder = Path(checkpoint) if is_local else _fetched(str(checkpoint), DECLARING_FILES)
-    try:
-        config = msgspec.json.decode((folder / _CONFIG_FILE).read_text("utf-8-sig"), type=Config)
-    except (OSError, ValueError, msgspec.MsgspecError) as error:
-        raise InputError(
-            f"{checkpoint} is not a DINOv2 or a BERT that can be run: {first_line(error)}."
-        ) from error
-    preparation = preparation or declared_preparation(folder, config)
-    if not is_local:
-        # The weights are large, so they are fetched only once the rest is known to be usable.
-        _fetched(str(checkpoint), [_WEIGHTS_FILE], revision=folder.name)
-    try:
-        with (folder / _WEIGHTS_FILE).open("rb") as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        params = params_from_checkpoint(config, safetensors.numpy.load_file(folder / _WEIGHTS_FILE))
-    except Exception as error:
-        raise InputError(f"Cannot read the weights of {checkpoint}: {first_line(error)}.") from error
-    name = folder.resolve().name if is_local else str(checkpoint)
-    return Encoder(Pretraining(name, sha256, preparation), config, params, folder)
-
-
-def _fetched(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    """The folder in the Hub's cache that has those of a checkpoint's files which match the patterns."""
-    hub = _optional("huggingface_hub")
-
-    class Silent(_optional("tqdm").tqdm):  # type: ignore[misc]
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    try:
-        return Path(
-            hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Silent)
-        )
-    except Exception as error:
-        raise InputError(
-            f"{name} is no folder, and cannot be fetched from the Hugging Face Hub: {first_line(error)}"
-        ) from error
-
-
-def _optional(library: str) -> Any:
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise InputError(
-            f"This needs {library}. Install it with: pip install 'nonvacuous[pretrained]'"
-        ) from error

@@ -57,7 +57,7 @@ def continued(
     """The same for tokens that begin at the place `start`, and the past with those tokens added."""
     places = start + jnp.arange(len(tokens))
     is_visible = jnp.arange(past[0].shape[2]) <= places[:, None]
-    x = weights["words"][tokens] + weights["positions"][places]
+    x = weights["words"][tokens] + weights["positions"][places] + (places == 0)[:, None] * weights["start"]
     following = []
     for layer, earlier in zip(weights["layers"], past, strict=True):
         projected = _dense(layer["attention"], _norm(config, layer["first_norm"], x))
@@ -69,7 +69,7 @@ def continued(
     return jnp.einsum("tw,vw->tv", _norm(config, weights["norm"], x), weights["words"]), following
 
 
-def _attended(queries: jax.Array, keys_and_values: jax.Array, is_visible: jax.Array) -> jax.Array:
+def _attended(queries: jax.Array, keys_and_values: jax.Array, is_visible: jax.Array) -> Any:
     keys, values = keys_and_values
     scores = queries @ keys.swapaxes(1, 2) / math.sqrt(queries.shape[2])
     attended = jax.nn.softmax(jnp.where(is_visible, scores, -1e30)) @ values
@@ -116,6 +116,8 @@ def weights_from_checkpoint(config: Config, stored: Mapping[str, NDArray[Any]]) 
     return {
         "words": array("wte.weight", config.vocab_size, width),
         "positions": array("wpe.weight", config.n_positions, width),
+        # It is added to the first place alone. Adapting it spares a copy of all the positions for each draw.
+        "start": jnp.zeros(width, jnp.float32),
         "layers": layers,
         "norm": part("ln_f", width),
     }

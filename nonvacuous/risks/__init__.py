@@ -13,10 +13,10 @@ from nonvacuous.core.errors import InputError, name_characters
 from nonvacuous.risks.by_class import BalancedError, ClassError
 from nonvacuous.risks.costs import Cost
 from nonvacuous.risks.differences import excess_of
-from nonvacuous.risks.likelihood import LogLoss
+from nonvacuous.risks.likelihood import DEFAULT_SMOOTHING, LogLoss
 from nonvacuous.risks.own import LossFunction, OwnLoss
 from nonvacuous.risks.quantities import AbsoluteError, SquaredError
-from nonvacuous.risks.reference import Reference
+from nonvacuous.risks.reference import FunctionReference, Reference
 from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.zero_one import ERROR
@@ -146,7 +146,7 @@ def squared(cap: float) -> Risk:
     return SquaredError(cap)
 
 
-def log_loss(smoothing: float = 0.1) -> Risk:
+def log_loss(smoothing: float = DEFAULT_SMOOTHING) -> Risk:
     """Make the log-loss in nats, of the model's probabilities mixed with the uniform distribution.
 
     The model returns logits of shape (batch, classes), where one output stands for two classes. Or it returns
@@ -195,7 +195,7 @@ def excess(risk: Risk, over: Callable[[Any], Any], *, name: str | None = None, w
     """
     if not callable(over):
         raise InputError(f"over must be a function from features to outputs, not a {type(over).__name__}.")
-    reference = over if isinstance(over, Reference) else Reference(over)
+    reference = over if isinstance(over, Reference) else FunctionReference(over)
     return excess_of(checked_risk(risk), reference.name if name is None else name, weight, reference)
 
 

@@ -19,6 +19,7 @@ from nonvacuous.inputs.groups import Unit
 from nonvacuous.risks.risk import Risk, Shape, Targets, population
 from nonvacuous.risks.smoothing import Outputs
 
+DEFAULT_SMOOTHING = 0.1
 # Float32's error in a log-probability is below this, times its size plus the root of the number of classes.
 _ROUNDING = 2.0**-21
 
@@ -30,7 +31,7 @@ class LogLoss(Risk):
     A sequence loses the mean over its tokens. An example of a class is treated as a sequence of one token.
     """
 
-    smoothing: float
+    smoothing: float = DEFAULT_SMOOTHING
     outputs: Shape = ()
 
     name = "log-loss"

@@ -26,18 +26,12 @@ _MAX_FLOATS = 1 << 25
 _TEST_ROWS = 3
 
 
-@dataclass(frozen=True, eq=False)
 class Reference:
-    """A predictor that never saw the bound's examples.
-
-    Attributes:
-        function: A batch of features → its outputs, in the shape and the meaning of the model's.
-    """
-
-    function: Callable[[Batch], Any] = field(repr=False)
+    """A predictor that never saw the bound's examples. A subclass defines `__call__`, or its own `scores`."""
 
     def __call__(self, x: Batch) -> Any:
-        return self.function(x)
+        """Its outputs on a batch of features, in the shape and the meaning of the model's."""
+        raise InputError("This reference is scored on all the examples at once, and not on a batch.")
 
     @property
     def name(self) -> str:
@@ -92,6 +86,16 @@ class Reference:
                     "The reference gives an example other outputs in a batch than alone, as batch statistics "
                     "or randomness of its own do. For a posterior, use nv.stochastic_network."
                 )
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionReference(Reference):
+    """A reference that is a user's function."""
+
+    function: Callable[[Batch], Any] = field(repr=False)
+
+    def __call__(self, x: Batch) -> Any:
+        return self.function(x)
 
 
 def chunked_rows(examples: Examples, shape: Shape, max_rows: int = _MAX_ROWS) -> Iterator[slice]:

@@ -262,7 +262,9 @@ def _no_empty_folders(unfinished: Path) -> Iterator[None]:
 def _clear(unfinished: Path) -> None:
     """Remove our checkpoints, settings and locks, and their folder if that empties it."""
     locks = [f"{stage}.lock" for stage in _STAGES]
-    _remove(unfinished, [_SAVING, *_CHECKPOINTS, *locks, _SETTINGS])
+    # A language model's scores are kept under their hashes.
+    scores = [path.name for path in unfinished.glob(f"{'[0-9a-f]' * 64}.safetensors")]
+    _remove(unfinished, [_SAVING, *_CHECKPOINTS, *scores, *locks, _SETTINGS])
     # Windows does not remove a file that is locked.
     with contextlib.suppress(OSError):
         _remove(unfinished, [_LOCK])
