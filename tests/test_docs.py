@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import nonvacuous as nv
@@ -33,11 +34,25 @@ def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
+def shrink_the_language_model(folder, monkeypatch):
+    """The page's own model takes minutes, so a tiny one stands in for it. It reads at most 24 tokens."""
+    base = nv.pretrained.load(ROOT / "tests/fixtures/encoders/gpt2")
+    documents = type(base).documents
+    monkeypatch.setattr(nv.pretrained, "load", lambda name: base)
+    monkeypatch.setattr(
+        type(base), "documents", lambda *given, **options: documents(*given, **options | {"length": 24})
+    )
+    letters = np.random.default_rng(0).choice(list("abc d"), (400, 15))
+    (folder / "texts.txt").write_text("\n".join(map("".join, letters)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks("python", page)], ids=name_of)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
+    if page.name == "language-models.md":
+        shrink_the_language_model(tmp_path, monkeypatch)
     for block in blocks("python", page):
         for encoder in re.findall(r'pretrained.load\("(.*?)"', block):
             hub_encoder(encoder)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from experiments.coverage import certificates, problems, risks, samplers, surrogates
+from experiments.coverage import certificates, gains, problems, risks, samplers, surrogates
 from experiments.coverage.tally import Outcome
 
 
@@ -53,6 +53,15 @@ STUDIES = {
         "groups is 2 or 14 near copies of one random image, whose label is a coin toss.",
         problems.DELTA,
         risks.on_groups,
+    ),
+    "gains": Study(
+        "Gains, and Bernstein's inequality",
+        f"Each run draws {gains.N} of the first problem's images, and every bound is by Bernstein's inequality. "
+        "The reference is a line that overlooks two pixels. The posterior lies around a least-squares fit, and "
+        "the holdout's network is the true line. Where the labels are coin tosses, the true gain of any network "
+        f"is exactly 0. A group is {gains.GROUP} copies of one such example.",
+        problems.DELTA,
+        gains.outcomes,
     ),
     "disagreement": Study(
         "Disagreement with a surrogate",

@@ -113,15 +113,17 @@ _VECTORS = (
     *("second_norm.weight", "second_norm.bias", "widened.bias", "narrowed.bias"),
     *("norm.weight", "norm.bias", "first position", "later positions"),
 )
-# The library's default subspace was chosen in this space, on the two texts of the records.
+# The library's default subspace was chosen in this space, in two trials on Banking77. The size 768 was added
+# for the second. Hence the higher charge.
 SUBSPACES = nv.SearchSpace(
     "subspaces of GPT-2",
     {
-        **{name: (0, 16, 32, 64, 128, 256, 512, 1024, 2048) for name in _VECTORS},
+        **{name: (0, 16, 32, 64, 128, 256, 512, 768, 1024, 2048) for name in _VECTORS},
         "a norm's bias is scaled by its gain": (False, True),
         "length": (20, 24, 32, 48, 64, 256, 320, 384),
         "end token": (False, True),
     },
+    least=2**50,
 )
 
 

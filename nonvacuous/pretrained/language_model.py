@@ -35,7 +35,7 @@ from nonvacuous.risks.likelihood import LogLoss
 from nonvacuous.risks.reference import Reference
 
 DEFAULT_LENGTH = 64
-_GRID = VarianceGrid(top=2, step=0.25, size=64, start=-6)
+_GRID = VarianceGrid(top=2, step=0.25, size=64, start=-5)
 # A batch has about so many tokens, whose logits over GPT-2's vocabulary take 100 MB.
 _TOKENS_AT_ONCE = 512
 _BATCHES_IN_A_CHUNK = 16

@@ -162,12 +162,12 @@ def fit(
     batches = _batches(len(given.y), batch_size, epochs, steps)
     if tempering_steps is None:
         tempering_steps = min(DEFAULT_TEMPERING_STEPS, batches.steps // 3)
-    method = Method(
-        loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains, distribution
-    )
+    method = Method(loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains)
 
     network, examples = on_precomputed_features(whole, prior, given)
-    objective = objective_of(network, examples, prior, method, risk, part.groups, part.bound_rows)
+    objective = objective_of(
+        network, examples, prior, method, risk, part.groups, part.bound_rows, distribution
+    )
     # The bound counts the rows beyond the share too.
     setting = objective.setting._replace(n=round(objective.setting.n * part.bound_factor))
     objective = replace(objective, setting=setting)
@@ -178,7 +178,8 @@ def fit(
     start = plain(start.params if isinstance(start, TrainState) else start)
     variance = plain(variance)
     # An untrained mean may drown in the prior's noise, and then the gradient is all noise too.
-    may_drown = start is None and variance is None and _is_untrained_and_free(prior, method)
+    has_no_start = start is None and variance is None and distribution is None
+    may_drown = has_no_start and _is_untrained_and_free(prior, method)
     is_long_default = optimizer is None and batches.steps >= _MIN_STEPS
     starts_quietly = may_drown and _gains_by_a_quiet_start(prior, is_long_default)
     params, state = objective.init(quiet_start(prior) if starts_quietly else start, variance=variance)
@@ -265,8 +266,7 @@ def _start_fingerprint(start: Params | Posterior | None, variance: Params | None
 def _is_untrained_and_free(prior: Prior, method: Method) -> bool:
     """Whether the prior's mean is untrained, and training is free to start elsewhere than at the prior."""
     is_untrained = prior.split is None and prior.origin != "declared"
-    is_gaussian = method.distribution is None
-    return is_untrained and is_gaussian and method.coordinates == "whitened" and method.trains == "both"
+    return is_untrained and method.coordinates == "whitened" and method.trains == "both"
 
 
 def _gains_by_a_quiet_start(prior: Prior, is_long_default: bool) -> bool:

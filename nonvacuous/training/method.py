@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import jax
@@ -12,7 +12,6 @@ from nonvacuous.bounds.choice import InequalityChoice, as_inequality
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality, Setting
 from nonvacuous.bounds.relaxations import INEQUALITIES
 from nonvacuous.core.errors import InputError, check_choice, check_count
-from nonvacuous.distributions import Distribution, checked_distribution
 from nonvacuous.risks.risk import Risk
 from nonvacuous.risks.smoothing import Outputs, cross_entropy_in_bits, on_known_classes
 from nonvacuous.training.basis import Eigenbasis
@@ -42,7 +41,6 @@ class Method:
     constants: Constants = "maurer"
     tempering_steps: int = DEFAULT_TEMPERING_STEPS
     trains: Trains = "both"
-    distribution: Distribution | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
@@ -54,10 +52,6 @@ class Method:
         check_choice("coordinates", self.coordinates, get_args(Coordinates))
         check_count("tempering_steps", self.tempering_steps, minimum=0)
         check_choice("trains", self.trains, get_args(Trains))
-        if self.distribution is not None:
-            checked_distribution(self.distribution)
-            if (self.coordinates, self.trains) != ("whitened", "both"):
-                raise InputError("A distribution of your own takes neither coordinates= nor trains=.")
 
     def check_risk(self, risk: Risk) -> None:
         """Refuse a classifier's loss for a risk that has no classes."""
@@ -115,9 +109,6 @@ class Method:
         for name, value in vars(self).items():
             is_own = callable(value) or isinstance(value, Inequality)
             settings[name] = "custom" if is_own else repr(value)
-        del settings["distribution"]
-        if self.distribution is not None:
-            settings["distribution"] = self.distribution.name
         if self.beta is not None:
             settings["beta"] = self.beta
         return settings

@@ -542,13 +542,13 @@ def objective(
     1000
     """
     check_prior(prior)
-    method = Method(
-        loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains, distribution
-    )
+    method = Method(loss, inequality, basis, sampler, coordinates, delta, constants, tempering_steps, trains)
     network, examples = trace_on(model, prior.mean, data, prior.frozen, risk=risk)
     numbered = checked_groups(groups, len(examples.y))
     bound_rows = prior.bound_rows(examples, numbered)
-    made = objective_of(network, examples, prior, method, risk.sized(network.shape), numbered, bound_rows)
+    made = objective_of(
+        network, examples, prior, method, risk.sized(network.shape), numbered, bound_rows, distribution
+    )
     return replace(made, columns=column_names(data))
 
 
@@ -560,11 +560,14 @@ def objective_of(
     risk: Risk,
     groups: Groups,
     bound_rows: Rows,
+    distribution: Distribution | None = None,
 ) -> Objective:
     """The objective for a traced model and checked examples, of which the bound counts `bound_rows`."""
     method.check_risk(risk)
     check_constants_are_frozen(network, prior)
-    own = None if method.distribution is None else Form.of(method.distribution, prior)
+    own = None if distribution is None else Form.of(distribution, prior)
+    if own and (method.coordinates, method.trains) != ("whitened", "both"):
+        raise InputError("A distribution of your own takes neither coordinates= nor trains=.")
     if own or not prior.family.takes_a_basis:
         method = replace(method, basis=None)
 

@@ -10,7 +10,15 @@ import nonvacuous as nv
 from experiments.coverage.run import count
 from tests.support import RESULTS
 
-DELTAS = {"line": 0.5, "coins": 0.5, "risks": 0.5, "groups": 0.5, "disagreement": 0.5, "monte-carlo": 0.1}
+DELTAS = {
+    "line": 0.5,
+    "coins": 0.5,
+    "risks": 0.5,
+    "groups": 0.5,
+    "gains": 0.5,
+    "disagreement": 0.5,
+    "monte-carlo": 0.1,
+}
 
 
 def counts_of(folder, study):
@@ -39,7 +47,7 @@ def test_few_bounds_are_false(tmp_path, study):
 @pytest.mark.parametrize("study", DELTAS)
 def test_few_of_the_committed_bounds_are_false(study):
     assert too_often_false(RESULTS / "coverage", study) == []
-    min_runs = 300 if study in ("risks", "groups", "disagreement") else 1000
+    min_runs = 300 if study in ("risks", "groups", "gains", "disagreement") else 1000
     assert all(case["runs"] >= min_runs for case in counts_of(RESULTS / "coverage", study).values())
 
 

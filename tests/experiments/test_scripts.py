@@ -50,6 +50,7 @@ def test_each_folder_of_results_has_its_script(main, folder, capsys):
         ("coverage", ["--samples", 1]),
         ("real_risks", []),
         ("zoo", []),
+        ("recursive", []),
     ],
 )
 def test_a_script_keeps_the_committed_runs_and_writes_the_committed_pages(
