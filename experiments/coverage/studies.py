@@ -56,10 +56,10 @@ STUDIES = {
     ),
     "gains": Study(
         "Gains, and Bernstein's inequality",
-        f"Each run draws {gains.N} of the first problem's images, and every bound is by Bernstein's inequality. "
-        "The reference is a line that overlooks two pixels. The posterior lies around a least-squares fit, and "
-        "the holdout's network is the true line. Where the labels are coin tosses, the true gain of any network "
-        f"is exactly 0. A group is {gains.GROUP} copies of one such example.",
+        f"Each run draws {gains.N} of the first problem's images, and every bound is by Bernstein's "
+        "inequality. The reference is a line that overlooks two pixels. The posterior lies around a "
+        "least-squares fit, and the holdout's network is the true line. Where the labels are coin tosses, "
+        f"the true gain of any network is exactly 0. A group is {gains.GROUP} copies of one such example.",
         problems.DELTA,
         gains.outcomes,
     ),

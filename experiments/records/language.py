@@ -204,16 +204,16 @@ def page(out: Path) -> list[str]:
         parts.append([name, *(f"{each:.3f}" for each in figures), *nats, *settings])
     return [
         "# Language models",
-        "Written by `experiments/records/language.py`; [the manual](../../docs/records.md#language-models) has "
-        "the method. Each figure is the fine-tuned model's log-loss less distilgpt2's, in nats a token, so "
+        "Written by `experiments/records/language.py`; [the manual](../../docs/records.md#language-models) "
+        "has the method. Each figure is the fine-tuned model's log-loss less distilgpt2's, in nats a token, so "
         "below 0 is a gain. Each bound holds alone with probability at least 96.5%.",
         shared.markdown(
             ["Record", "Documents", "Bound", "On the test set", "Holdout", "By Hoeffding's inequality"],
             bounds,
         ),
         "The test set's figure is a measurement, with one standard error. The last column applies the "
-        "published method of Lotfi et al. (2023) to our network, with the same nats, and subtracts the base's "
-        "measured log-loss.",
+        "published method of Lotfi et al. (2023) to our network, with the same nats, and subtracts the "
+        "base's measured log-loss.",
         "## What the bounds are made of",
         shared.markdown(
             [

@@ -3,8 +3,8 @@
     pip install torch transformers
     python -m experiments.records.recheck_language results/records/banking77-lm banking_data/train.csv
 
-It follows docs/run-folder.md, prints each figure beside the stated one, and writes them to recheck.json in the
-run's folder. The exit status is 1 if any disagrees.
+It follows docs/run-folder.md, prints each figure beside the stated one, and writes them to recheck.json in
+the run's folder. The exit status is 1 if any disagrees.
 """
 
 import argparse

@@ -118,7 +118,7 @@ _VECTORS = (
 SUBSPACES = nv.SearchSpace(
     "subspaces of GPT-2",
     {
-        **{name: (0, 16, 32, 64, 128, 256, 512, 768, 1024, 2048) for name in _VECTORS},
+        **dict.fromkeys(_VECTORS, (0, 16, 32, 64, 128, 256, 512, 768, 1024, 2048)),
         "a norm's bias is scaled by its gain": (False, True),
         "length": (20, 24, 32, 48, 64, 256, 320, 384),
         "end token": (False, True),

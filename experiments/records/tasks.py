@@ -60,7 +60,8 @@ def left_out_by_the_paper() -> Data:
 
 @functools.cache
 def encoder_of(member: nv.Member) -> nv.pretrained.Encoder:
-    return nv.pretrained.load(member.settings["backbone"])
+    encoder: nv.pretrained.Encoder = nv.pretrained.load(member.settings["backbone"])
+    return encoder
 
 
 def image_features(member: nv.Member, folders: Folders, progress: Progress) -> tuple[Data, Data]:

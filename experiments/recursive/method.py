@@ -1,8 +1,8 @@
 """Recursive PAC-Bayes (Wu, Zhang, Chérief-Abdellatif and Seldin 2024), over the public interface alone.
 
 Posterior t trains on a share of the rows that doubles with t, and is the prior of the next. The first gets an
-ordinary bound B₁. Each later one gets a bound Eₜ on its error less γ times its predecessor's, on the rows that
-the predecessor never saw. So Bₜ = Eₜ + γ·Bₜ₋₁ bounds its error.
+ordinary bound B₁. Each later one gets a bound Eₜ on its error less γ times its predecessor's, on the rows
+that the predecessor never saw. So Bₜ = Eₜ + γ·Bₜ₋₁ bounds its error.
 """
 
 import itertools

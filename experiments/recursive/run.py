@@ -24,7 +24,7 @@ MODEL = nv.MLP((600, 600, 600), 10)
 _LEARNT_STEPS = 200
 _LEARNT_RATE = 0.001
 _TEST_PASSES = 10
-_PUBLISHED = "0.158"
+_PUBLISHED = "0.158†"
 _STEPS_FILE = "steps.json"
 _FIGURES = (
     "n",
@@ -150,12 +150,13 @@ def page(out: Path) -> list[str]:
         f"Written by `experiments/recursive/run.py`, with seed {SEED}. The network is 784-600-600-600-10, on "
         "MNIST's 60,000 training images. Each of our bounds on the error holds alone with probability 96.5%.",
         shared.markdown(["Method", "Bound", "Test error"], rows),
-        "The published bound is that of Wu, Zhang, Chérief-Abdellatif and Seldin (2024), whose first prior is "
-        "isotropic. Ours starts from the structured, data-free prior that `nv.prove` chooses. The holdout is of "
-        f"one ordinary network. {holdouts.METHOD}",
+        "† This is the bound of Wu, Zhang, Chérief-Abdellatif and Seldin (2024). We could open their code "
+        "(pyijiezhang/rpb on GitHub), but not confirm the figure in their paper. Their first prior is "
+        "isotropic, and ours is the structured, data-free one that `nv.prove` chooses.",
+        f"The holdout is of one ordinary network. {holdouts.METHOD}",
         "## The steps",
-        f"Each posterior trains on twice as many rows as the last, and the final one on all. n counts the rows "
-        f"that its prior never saw. From step 2 on, the loss is its error less γ = {method.GAMMA} times its "
+        "Each posterior trains on twice as many rows as the last, and the final one on all. n counts the "
+        f"rows that its prior never saw. From step 2 on, the loss is its error less γ = {method.GAMMA} times its "
         "predecessor's. The bound on the error is that on the loss, plus γ times the one above it.",
         shared.markdown(
             ["Step", "n", "Measured loss", "KL", "Bound on the loss", "Bound on the error", "Test error"],
