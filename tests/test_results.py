@@ -98,7 +98,7 @@ def test_no_committed_run_fails_for_want_of_its_arrays(name, tmp_path):
 @pytest.mark.parametrize("column", COLUMNS, ids=lambda column: column.name)
 def test_the_paper_recipe_reproduces_the_published_column(column):
     record = record_of(f"table/paper/{column.name}")
-    assert json.loads(json.dumps(run_settings(column.name, "paper"))).items() <= record["notes"].items()
+    assert nv.is_finished(TABLE / "paper" / column.name, run_settings(column.name, "paper"))
     if column.random_labels:
         assert certificate_of(record).empirical_error_bound < 0.2
         assert record["kl"] > 100_000

@@ -149,7 +149,7 @@ def trained_record(
     record: Record, setup: Setup, key: jax.Array, progress: Progress, checkpoint: Path
 ) -> nv.Run:
     """Certify T-600's own SGD solution by its disagreement with a surrogate, on the test set's inputs."""
-    # This is the first stage of `nonvacuous reproduce T-600`.
+    # This is the first stage of `nonvacuous reproduce T-600 --recipe paper`.
     network = nv.MLP()
     flat, _ = nv.binary_mnist()
     start = nv.Prior.at_init(network, key, input_shape=(784,))

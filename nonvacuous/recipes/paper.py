@@ -23,6 +23,7 @@ from nonvacuous.recipes.columns import Column
 from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.fit import cosine_adam
 from nonvacuous.training.method import Method
+from nonvacuous.training.sgd import PAPER_BATCH_SIZE, PAPER_SGD
 
 Optimizer = Literal["adam", "rmsprop", "rmsprop-early", "rmsprop-constant"]
 
@@ -54,6 +55,7 @@ class Recipe:
         draws: If not 0, the best of so many drawn networks is certified, in place of the stochastic one.
         start_deviation: Each weight's standard deviation starts at this times its size. With neither start,
             the variance starts at the prior's.
+        sgd_rate: If given, the first stage's rate falls from this along a cosine. The paper's stays at 0.01.
     """
 
     name: str
@@ -72,6 +74,7 @@ class Recipe:
     tapers: tuple[Taper, ...] | None = None
     draws: int = 0
     start_deviation: float | None = None
+    sgd_rate: float | None = None
 
     def __post_init__(self) -> None:
         check_probability("delta", self.delta)
@@ -106,6 +109,9 @@ class Recipe:
         if self.name == "tight" and len(column.hidden) == 1:
             # No noise is then left in the gradient but the batch's.
             recipe = replace(recipe, learning_rate=0.1, steps=4000)
+            if not column.random_labels:
+                # This takes a fifth of the time of the paper's first stage, and is a better start.
+                recipe = replace(recipe, sgd_epochs=4, sgd_rate=0.1)
         elif self.name == "tight" and max(column.hidden) < 600:
             # A narrow network's steps are cheap, and its bound is still falling after 8,000.
             recipe = replace(recipe, steps=12_000)
@@ -130,6 +136,13 @@ class Recipe:
         if self.start_variance is not None:
             return jax.tree.map(lambda weight: self.start_variance * abs(weight), weights)
         return None
+
+    def first_stage(self, rows: int) -> optax.GradientTransformation:
+        """`train`'s `optimizer=`, for so many examples."""
+        if self.sgd_rate is None:
+            return PAPER_SGD
+        steps = max(1, self.sgd_epochs * rows // PAPER_BATCH_SIZE)
+        return optax.sgd(optax.cosine_decay_schedule(self.sgd_rate, steps), momentum=0.9)
 
     def transformation(self) -> optax.GradientTransformation:
         """`fit`'s `optimizer=`."""

@@ -118,7 +118,14 @@ def _run_column(
     )
     # MNIST is known by its checksum, so the check for dependent rows can wait for the certificate.
     weights, sgd_history = train(
-        model, prior, data, key=key, epochs=recipe.sgd_epochs, checkpoint=checkpoint, progress=progress
+        model,
+        prior,
+        data,
+        key=key,
+        optimizer=recipe.first_stage(len(data.y)),
+        epochs=recipe.sgd_epochs,
+        checkpoint=checkpoint,
+        progress=progress,
     )
     posterior, history = fit(
         model,

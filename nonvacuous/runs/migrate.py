@@ -158,7 +158,7 @@ def migrated_settings(settings: Json, examples_hash: Callable[[], str | None]) -
         return None if data is None else settings | {"data": data, "recipe": recipe}
     if "column" in settings and "start_variance" in recipe:
         # It is a recipe of the paper's table.
-        recipe = {"draws": 0, "tapers": None, "start_deviation": None} | recipe
+        recipe = {"draws": 0, "tapers": None, "start_deviation": None, "sgd_rate": None} | recipe
     elif recipe.keys() >= {"model", "prior_steps", "warm_up_steps"} and recipe["model"]:
         # It is a record or an ablation, which lists every field of its model.
         model = recipe["model"]

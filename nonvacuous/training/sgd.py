@@ -36,6 +36,7 @@ class _PaperSGD(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
 
 PAPER_SGD = _PaperSGD(*optax.sgd(0.01, momentum=0.9))
+PAPER_BATCH_SIZE = 100
 
 
 class Score(NamedTuple):
@@ -100,7 +101,7 @@ def train(
     groups: Any = None,
     optimizer: optax.GradientTransformation = PAPER_SGD,
     epochs: int = 20,
-    batch_size: int = 100,
+    batch_size: int = PAPER_BATCH_SIZE,
     checkpoint: Folder | None = None,
     devices: DeviceList = None,
     progress: Progress = silent,
