@@ -45,7 +45,7 @@ def normals(key: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array
     That function's two steps are taken apart here, since a CPU vectorises each far better alone.
     """
     words = jax.random.bits(key, (len(shapes), 4), jnp.uint32)
-    keys = jax.random.wrap_key_data(words, impl=_FOR_DRAWS)
+    keys = wide_key(words)
     above_minus_one = np.nextafter(np.float32(-1), np.float32(0))
 
     def draw_uniforms() -> list[jax.Array]:
@@ -57,12 +57,20 @@ def normals(key: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array
     def transform() -> list[jax.Array]:
         return [np.float32(np.sqrt(2)) * jax.lax.erf_inv(each) for each in uniforms]
 
-    uniforms = _computed_once(draw_uniforms, shapes, words)
-    return _computed_once(transform, shapes, words)
+    uniforms = computed_once(draw_uniforms, shapes, words)
+    return computed_once(transform, shapes, words)
 
 
-def _computed_once(
-    compute: Callable[[], list[jax.Array]], shapes: Sequence[tuple[int, ...]], words: jax.Array
+def wide_key(words: jax.Array) -> jax.Array:
+    """The key for draws that four random words make."""
+    return jnp.asarray(jax.random.wrap_key_data(words, impl=_FOR_DRAWS))
+
+
+def computed_once(
+    compute: Callable[[], list[jax.Array]],
+    shapes: Sequence[tuple[int, ...]],
+    words: jax.Array,
+    dtype: type = jnp.float32,
 ) -> list[jax.Array]:
     """Call `compute`, and keep XLA on a CPU from repeating it for each use of its results.
 
@@ -71,7 +79,8 @@ def _computed_once(
     """
 
     def never() -> list[jax.Array]:
-        return [jnp.full(shape, jnp.nan, jnp.float32) for shape in shapes]
+        filling = jnp.nan if dtype == jnp.float32 else 0
+        return [jnp.full(shape, filling, dtype) for shape in shapes]
 
     always = (words[0, 0] | 1) > 0
     in_a_branch = functools.partial(jax.lax.cond, always, compute, never)

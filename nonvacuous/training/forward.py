@@ -16,7 +16,6 @@ import jax.numpy as jnp
 
 from nonvacuous.core.convolutions import trained_convolutions
 from nonvacuous.core.errors import check_choice
-from nonvacuous.core.randomness import normals
 from nonvacuous.inputs.features import Batch, row_count
 from nonvacuous.proof.dense import DenseLayer, Graph
 from nonvacuous.proof.network import Network
@@ -25,6 +24,7 @@ from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler
 from nonvacuous.risks.smoothing import Outputs
 from nonvacuous.training.coordinates import active_unit_count
+from nonvacuous.training.noise import training_normals
 from nonvacuous.training.rectifier import Rectifier, rectified_moments, rectifier_of
 
 TrainingSampler = Literal["auto", "local", "moments", "weights", "examples"]
@@ -106,7 +106,7 @@ class Forward:
             return _Pass(self, posterior, example, noise).outputs()
 
         under_one_draw = jax.vmap(outputs, (0, axes))
-        noise = normals(key, shapes)
+        noise = training_normals(key, shapes, [axis is None for axis in axes])
         if draws == 1:
             return under_one_draw(x, noise)
         x = jax.tree.map(lambda leaf: leaf.reshape(*by_row, *leaf.shape[1:]), x)
