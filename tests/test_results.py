@@ -13,7 +13,7 @@ import nonvacuous as nv
 from nonvacuous.recipes import run_settings
 from nonvacuous.recipes.columns import COLUMNS
 from nonvacuous.runs.record import certificate_of
-from tests.support import RESULTS, true_bound, true_kl_inverse
+from tests.support import RESULTS, true_bernstein_bound, true_bound, true_kl_inverse
 
 TABLE = RESULTS / "table"
 RUNS = sorted(path.parent.relative_to(RESULTS).as_posix() for path in RESULTS.rglob("certificate.json"))
@@ -22,7 +22,7 @@ GAPS = {"T-1200x2": 0.022}
 # The bounds that the paper's own error and KL give, where it printed others.
 RECOMPUTED = {"T-1200": 0.174, "T-600x3": 0.206, "R-600": 0.989}
 TEX = next(filter(shutil.which, ("pdflatex", "xelatex", "lualatex")), None)
-COLUMN_RUNS = [name for name in RUNS if name.startswith("table/") and "ablation" not in name]
+COLUMN_RUNS = [name for name in RUNS if name.startswith("table/") and not re.search("ablation|longer", name)]
 
 
 def record_of(name):
@@ -35,17 +35,19 @@ def test_each_bound_follows_from_its_figures(name):
     stated = certificate_of(record)
     assert stated.implied_bound() == record["bound"]
     assert record["delta"] == (0.01 if name.endswith("/surrogate") else 0.035)
-    if name.startswith("real_risks/"):
+    if re.fullmatch(r"real_risks/\w+", name):
         assert record["notes"]["fresh"] < stated.bound < stated.guessing_error
     if (stated.kind, stated.risk["name"]) == ("stochastic", "error") and (
         stated.beta or stated.inequality == "kl"
     ):
         assert true_bound(SimpleNamespace(**record)) <= record["bound"]
+    if stated.bernstein:
+        assert true_bernstein_bound(SimpleNamespace(**record)) <= record["bound"]
     if name in COLUMN_RUNS:
         assert (record["n"], record["notes"]["changed"]) == (55_000, [])
     # Nothing can be learnt about coin tosses.
     assert record["bound"] >= 0.5 or not re.search("R-600|random/", name)
-    assert record["notes"].get("snn_test_error", 0) < record["bound"]
+    assert record["notes"].get("snn_test_error", -math.inf) < record["bound"]
 
 
 @pytest.mark.parametrize("column", COLUMNS, ids=lambda column: column.name)
@@ -104,6 +106,25 @@ def test_the_paper_recipe_reproduces_the_published_column(column):
         assert record["kl"] > 100_000
     else:
         assert record["bound"] == pytest.approx(column.published.bound, abs=GAPS.get(column.name, 0.02))
+
+
+def test_the_recursive_bound_follows_from_its_steps_and_is_below_the_published_one():
+    first, *later = steps = json.loads((RESULTS / "recursive/steps.json").read_text())
+    assert len(steps) >= 4
+    assert sum(step["delta"] for step in steps) <= 0.035 + 1e-15
+    errors = round(first["empirical_error"] * first["trials"])
+    bound = true_bound(SimpleNamespace(**first, errors=errors))
+    for number, step in enumerate(later):
+        assert step["n"] == 60_000 - 60_000 // 2 ** (len(later) - number)
+        spent = step["delta_monte_carlo"]
+        nats = step["kl"] + step["selection_cost"] + math.log(6 * step["n"] ** 0.5 / (step["delta"] - spent))
+        of_trials = math.log(3 * step["candidates"] / spent) / step["trials"]
+        shares = [
+            true_kl_inverse(true_kl_inverse(mean, of_trials), nats / step["n"]) for mean in step["means"]
+        ]
+        bound = (bound - 1 + sum(shares)) / 2
+        assert step["test_error"] < bound <= step["error_bound"] < bound + 2e-5
+    assert later[-1]["error_bound"] < 0.158
 
 
 @pytest.mark.skipif(not TEX, reason="No TeX engine is installed.")

@@ -205,8 +205,8 @@ def page(out: Path) -> list[str]:
     return [
         "# Language models",
         "Written by `experiments/records/language.py`; [the manual](../../docs/records.md#language-models) "
-        "has the method. Each figure is the fine-tuned model's log-loss less distilgpt2's, in nats a token, so "
-        "below 0 is a gain. Each bound holds alone with probability at least 96.5%.",
+        "has the method. Each figure is the fine-tuned model's log-loss less distilgpt2's, in nats a token, "
+        "so below 0 is a gain. Each bound holds alone with probability at least 96.5%.",
         shared.markdown(
             ["Record", "Documents", "Bound", "On the test set", "Holdout", "By Hoeffding's inequality"],
             bounds,

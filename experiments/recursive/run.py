@@ -156,8 +156,8 @@ def page(out: Path) -> list[str]:
         f"The holdout is of one ordinary network. {holdouts.METHOD}",
         "## The steps",
         "Each posterior trains on twice as many rows as the last, and the final one on all. n counts the "
-        f"rows that its prior never saw. From step 2 on, the loss is its error less γ = {method.GAMMA} times its "
-        "predecessor's. The bound on the error is that on the loss, plus γ times the one above it.",
+        f"rows that its prior never saw. From step 2 on, the loss is its error less γ = {method.GAMMA} "
+        "times its predecessor's. The bound on the error is that on the loss, plus γ times the one above it.",
         shared.markdown(
             ["Step", "n", "Measured loss", "KL", "Bound on the loss", "Bound on the error", "Test error"],
             step_rows,

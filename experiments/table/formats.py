@@ -101,6 +101,31 @@ def page(entries: Sequence[Entry], ablation: Sequence[str]) -> list[str]:
     ]
 
 
+def longer_section(out: Path, entries: Sequence[Entry]) -> list[str]:
+    """The columns that were run under the longer schedule too, beside their runs under the usual one."""
+    usual = {entry.column: entry for entry in by_recipe(entries).get("paper", [])}
+    header = [""]
+    shown = []
+    for column in COLUMNS:
+        folder = out / "longer" / column.name
+        if column in usual and (folder / "certificate.json").exists():
+            longer = _read_entry(folder, "paper", column, further_seed=False)
+            header += [f"{column.name}, 364 epochs", "1,000 epochs", "Published"]
+            shown += [
+                usual[column].figures.as_text(),
+                longer.figures.as_text(),
+                column.published.as_text(published=True),
+            ]
+    if not shown:
+        return []
+    # The other rows do not depend on the schedule.
+    rows = [[name, *(figures[name] for figures in shown)] for name in _ROWS[2:-2]]
+    return [
+        "## Recipe `paper`, with the longer schedule of the authors' README",
+        shared.markdown(header, rows),
+    ]
+
+
 def as_csv(entries: Sequence[Entry]) -> str:
     """A row for each run, its figures rounded up to eight decimals, then one for each published column."""
     text = io.StringIO()

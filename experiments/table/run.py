@@ -11,6 +11,7 @@ import functools
 import importlib.util
 import itertools
 from pathlib import Path
+from typing import Any
 
 import nonvacuous as nv
 from experiments import shared
@@ -22,17 +23,22 @@ from experiments.table.ablation import ABLATION
 from nonvacuous.progress import Progress
 from nonvacuous.recipes import COLUMNS, RECIPES, column_named, run_settings
 
+# The schedule of `nonvacuous reproduce --longer`.
+_LONGER = {"optimizer": "rmsprop-early", "steps": 550_000}
 
-def save_column(column: str, recipe: str, seed: int, folder: Path, progress: Progress) -> None:
-    nv.reproduce(column, recipe, seed=seed, out=folder, progress=progress)
+
+def save_column(
+    column: str, recipe: str, seed: int, folder: Path, progress: Progress, **changes: Any
+) -> None:
+    nv.reproduce(column, recipe, seed=seed, out=folder, progress=progress, **changes)
 
 
-def job(column: str, recipe: str, seed: int, folder: Path) -> shared.LongJob:
-    settings = run_settings(column, recipe, seed=seed)
+def job(column: str, recipe: str, seed: int, folder: Path, **changes: Any) -> shared.LongJob:
+    settings = run_settings(column, recipe, seed=seed, **changes)
     # A run goes on under the settings that it stores. A damaged one is reported when its turn comes.
     with contextlib.suppress(nv.NonvacuousError):
-        settings = run_settings(column, recipe, seed=seed, out=folder)
-    make = functools.partial(save_column, column, recipe, seed)
+        settings = run_settings(column, recipe, seed=seed, out=folder, **changes)
+    make = functools.partial(save_column, column, recipe, seed, **changes)
     return shared.LongJob(f"{column}, recipe {recipe}, seed {seed}", folder, settings, make)
 
 
@@ -41,7 +47,10 @@ def write_tables(out: Path) -> bool:
     entries, columns_read = formats.read_entries(out)
     ablation, ablation_read = read_results(out / "ablation", ABLATION)
     shared.write(out, {"table.csv": formats.as_csv(entries), "table.tex": formats.as_latex(entries)})
-    section = ablation_section("of T-600, in shorter runs", ablation)
+    section = [
+        *formats.longer_section(out, entries),
+        *ablation_section("of T-600, in shorter runs", ablation),
+    ]
     shared.write_page(out / "table.md", formats.page(entries, section))
     if importlib.util.find_spec("matplotlib"):
         from experiments.table.figures import as_images
@@ -64,6 +73,13 @@ def main() -> int:
         help="run so many seeds, to show their spread",
     )
     parser.add_argument("--ablation", action="store_true", help="run the ablation of T-600 too")
+    parser.add_argument(
+        "--longer",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="run it under paper's longer schedule too",
+    )
     parser.add_argument("--no-training", action="store_true", help="only write the tables")
     options = parser.parse_args()
 
@@ -75,6 +91,8 @@ def main() -> int:
         if seed != options.seed:
             folder /= f"seed-{seed}"
         jobs.append(job(column.name, recipe, seed, folder))
+    for column in map(column_named, options.longer):
+        jobs.append(job(column.name, "paper", options.seed, options.out / "longer" / column.name, **_LONGER))
     if options.ablation:
         jobs += steps.jobs(ABLATION, options.out / "ablation", options.seed, Folders())
 

@@ -42,7 +42,7 @@ def test_each_folder_of_results_has_its_script(main, folder, capsys):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("table", [*EVERY_RECIPE, "--ablation"]),
+        ("table", [*EVERY_RECIPE, "--ablation", "--longer", "T-600x2"]),
         ("records", ["--ablation"]),
         ("compare_bounds", []),
         ("sample_sizes", []),
