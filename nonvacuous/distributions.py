@@ -141,6 +141,12 @@ class Form:
                 )
             return [jnp.asarray(z[name], jnp.float32) for name in shapes]
 
+        weights = sum(map(math.prod, shapes.values()))
+        if max(ends, default=0) < weights:
+            raise InputError(
+                f"{distribution.name!r} takes less noise than there are weights ({weights:,}), so its draws "
+                "lie on a surface, and its KL is infinite."
+            )
         if jnp.shape(distribution.kl(start)) != ():
             raise InputError(f"The kl of {distribution.name!r} must be one number.")
         traced = Traced.of(draw, leaves, np.zeros(ends[-1], np.float32))

@@ -66,6 +66,7 @@ def finetune(
     steps: int = DEFAULT_STEPS,
     candidates: int = 1,
     out: Folder | None = None,
+    overwrite: bool = False,
     cache: Folder | None = None,
     progress: Progress = silent,
     independent: bool = False,
@@ -87,6 +88,7 @@ def finetune(
         candidates: K, if you may make K such runs on these documents and report the best. It is charged.
         out: The run folder to write, without the base's weights. The same call then resumes an interrupted
             run, and loads a finished one.
+        overwrite: Replace a finished run in `out`, or an unfinished one with other settings.
         cache: A folder that keeps the tokens' scores for later calls. By default, `out` keeps them until the
             run has finished.
         progress: Called as the scoring and the training advance.
@@ -174,16 +176,17 @@ def finetune(
     settings = {
         "data": examples.fingerprint(numbered),
         "key": jax.random.key_data(key).tolist(),
+        "dimensions": int(dimensions),
         "prior": prior.fingerprint(),
         "candidates": int(candidates),
         "steps": int(steps),
         "delta": float(delta),
     }
-    return resumable_run(out, settings, train_and_certify, backbone=base.params)
+    return resumable_run(out, settings, train_and_certify, overwrite=overwrite, backbone=base.params)
 
 
 def _gain(base: LanguageModel, reference: Reference, smoothing: float) -> LogLossExcess:
-    return LogLossExcess(LogLoss(smoothing), base.name, reference=reference)
+    return LogLossExcess(LogLoss(smoothing), base.name, reference=reference, reference_sha256=base.sha256)
 
 
 def _for_training(examples: Examples) -> Examples:

@@ -66,6 +66,7 @@ def prove(
     delta: float = DEFAULT_DELTA,
     test: Data | None = None,
     out: Folder | None = None,
+    overwrite: bool = False,
     progress: Progress = silent,
     independent: bool = False,
 ) -> Run:
@@ -89,6 +90,7 @@ def prove(
         out: The run folder to write. The same call then resumes an interrupted run, and loads a finished
             one. A run of another model, data, key, risk or δ in that folder is refused. So is a model or a
             loss that cannot be compared with the stored one, as when it holds a callback.
+        overwrite: Replace a finished run in `out`, or an unfinished one with other settings.
         progress: Called as training and the trials advance.
         independent: Your word that the examples, or their groups, are independent. Without it, rows that are
             seen to be dependent are refused before training. The certificate stores and shows it.
@@ -183,7 +185,7 @@ def prove(
         "delta": float(delta),
         "test": None if test is None else test.fingerprint(),
     }
-    return resumable_run(out, settings, train_and_certify, like=prior.mean)
+    return resumable_run(out, settings, train_and_certify, overwrite=overwrite, like=prior.mean)
 
 
 def _initialised(model: Any, data: Data, key: jax.Array) -> tuple[Model, Prior]:

@@ -17,10 +17,10 @@ from nonvacuous.core.randomness import stream
 from nonvacuous.core.tracing import holds_tracers
 from nonvacuous.core.trees import Params, check_weights
 from nonvacuous.inputs.adapters import Model
-from nonvacuous.inputs.examples import Data, Examples
+from nonvacuous.inputs.examples import Data, Examples, Rows
 from nonvacuous.inputs.features import Batch, Features, checked_inputs, example_of, is_one_array, row_count
-from nonvacuous.inputs.frames import in_order
-from nonvacuous.inputs.groups import checked_groups
+from nonvacuous.inputs.frames import ColumnNames, in_order
+from nonvacuous.inputs.groups import Groups, checked_groups
 from nonvacuous.inputs.parameters import plain
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.proof.counts import Sample
@@ -227,10 +227,12 @@ def stochastic_network(model: Model, posterior: Posterior) -> Reference:
     >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
     >>> data, model, key = (x, x[:, 0] > x[:, 1]), nv.MLP(hidden=(8,)), jax.random.key(0)
     >>> prior = nv.Prior.at_init(model, key, input_shape=(4,))
-    >>> posterior, _ = nv.fit(model, prior, data, key=key, steps=300)
-    >>> gain = nv.risks.excess(nv.risks.error(), over=nv.stochastic_network(model, posterior))
-    >>> nv.error_rate(model, prior.mean, data, risk=gain) > 0
-    True
+    >>> first, _ = nv.fit(model, prior, data, key=key, steps=300, share=0.25)
+    >>> prior = nv.next_prior(first)
+    >>> second, _ = nv.fit(model, prior, data, key=key, steps=300)
+    >>> gain = nv.risks.excess(nv.risks.error(), over=nv.stochastic_network(model, first))
+    >>> nv.certify(model, prior, second, data, key=key, risk=gain).n
+    750
     """
     return _StochasticReference(model, checked_posterior(posterior))
 
@@ -243,6 +245,21 @@ class _StochasticReference(Reference):
     @property
     def name(self) -> str:
         return "the earlier stochastic network"
+
+    def check_fits(self, examples: Examples, groups: Groups, rows: Rows, columns: ColumnNames) -> None:
+        posterior = self.posterior
+        if posterior.columns and columns and posterior.columns != columns:
+            raise InputError(
+                "The reference was trained on other columns than the model, or on another order of them."
+            )
+        split = posterior.seen or posterior.prior.split
+        if split is None or not split.is_of(examples, groups):
+            return
+        if posterior.seen is None or np.isin(split.rows(examples, groups)[0], rows).any():
+            raise InputError(
+                "The reference was trained on some of the bound's rows. Train it with fit(…, share=…), and "
+                "measure the model from next_prior of it, which leaves those rows out."
+            )
 
     def scores(self, excess: Excess, examples: Examples) -> Any:
         posterior = self.posterior

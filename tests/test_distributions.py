@@ -169,6 +169,10 @@ def test_what_it_cannot_do_is_refused_in_words(own, run, data):
         def draw(self, arrays, noise):
             return dict(list(super().draw(arrays, noise).items())[1:])
 
+    class Flat(Diagonal):
+        def noise_shapes(self, shapes):
+            return dict.fromkeys(shapes, ())
+
     prior = own.prior
 
     def fit(prior=prior, **options):
@@ -176,6 +180,7 @@ def test_what_it_cannot_do_is_refused_in_words(own, run, data):
 
     for call, message in [
         (lambda: fit(distribution=Diagonal), "an instance of a subclass"),
+        (lambda: fit(distribution=Flat()), "its KL is infinite"),
         (lambda: fit(distribution=Partial()), "differs in Dense_0/bias"),
         (lambda: fit(distribution=Diagonal(), trains="mean"), "neither coordinates= nor trains="),
         (lambda: fit(distribution=Diagonal(), start=run.posterior), "starts from its init"),

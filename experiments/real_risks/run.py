@@ -94,7 +94,7 @@ def holdout(name: str, inequality: str | None = None) -> nv.Run:
         units = len(rows) if groups is None else len(np.unique(groups[rows]))
         # `Prior.learn` scales the target and chooses the decay, but must leave some units aside.
         share = 1 - _LEFT_ASIDE / units
-        options = statement(name) | {"groups": their_groups}
+        options: dict[str, Any] = statement(name) | {"groups": their_groups}
         return nv.Prior.declared(nv.Prior.learn(MODEL, (x[rows], y[rows]), share=share, **options).mean)
 
     return holdouts.fair_holdout(MODEL, (x, y), train, risk=risk, groups=groups, inequality=inequality)

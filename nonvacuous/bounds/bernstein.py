@@ -161,8 +161,9 @@ BERNSTEIN = Bernstein("bernstein", _least_on_the_grid, _COST, functions=(_loss, 
 
 
 def _sampled_at(parameters: Parameters) -> Inequality:
-    """It is never trained on, so its formula and its function are placeholders."""
-    return _Sampled(BERNSTEIN.name, min, _COST, functions=(_loss,), parameters=parameters)
+    return _Sampled(
+        BERNSTEIN.name, BERNSTEIN.formula, _COST, functions=(parameters.g,), parameters=parameters
+    )
 
 
 def stored_bernstein(record: Mapping[str, float], minimum: float, maximum: float) -> Inequality:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from nonvacuous.bounds.inequality import monte_carlo_bound
-from nonvacuous.core.errors import printable
+from nonvacuous.core.errors import InputError, printable
 from nonvacuous.core.hashing import sketch
 from nonvacuous.inputs.examples import Examples
 from nonvacuous.inputs.groups import Groups
@@ -75,7 +76,20 @@ def counted_again(stated: Figures, counts: Sequence[Count], *expected: Sequence[
 
     noun = "errors" if stated.bounded.zero_one else "lost in all"
     detail = f"{sum(errors):,.10g} {noun}, against {stated.errors:,.10g} stated"
+    if agree and stated.bound < 0 <= _bound_from(counts[0], stated):
+        return Check("Error", None, f"{detail}; that is within rounding, but the bound is then not below 0")
     return Check("Error", bool(agree), f"{detail}; each may differ by {allowed:.3g}")
+
+
+def _bound_from(count: Count, stated: Any) -> float:
+    """The bound that a recount gives. A gain's sign is its whole claim, so no tolerance may decide that."""
+    recounted = copy.copy(stated)
+    vars(recounted).update(errors=count.errors, means=count.means or stated.means)
+    try:
+        return float(recounted.implied_bound())
+    except InputError:
+        # Its inequality was not given, which the check of the bound reports.
+        return float(stated.bound)
 
 
 def tolerance(stated: Figures, n: int) -> float:
@@ -123,7 +137,10 @@ def sampled_again(stated: Figures, fresh: Count) -> Check:
     now = _Estimate(max(stated.bounded.rescaled(fresh.rate), 0), fresh.trials)
     allowed = stated.width * _allowed_gap(then, now, level)
     agree = abs(fresh.rate - stated.empirical_error) <= allowed
-    return Check("Error", agree, f"{detail}; the tolerance is {figure(stated, allowed)}")
+    detail += f"; the tolerance is {figure(stated, allowed)}"
+    if 0 < -stated.bound < allowed:
+        detail += ", which exceeds the gain, so that rests on the stated trials"
+    return Check("Error", agree, detail)
 
 
 def _side_figures(stated: Count, fresh: Count) -> dict[str, tuple[_Estimate, _Estimate]]:

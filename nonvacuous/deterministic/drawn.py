@@ -275,5 +275,6 @@ class SingleDraw(Drawn):
         return [stated.details["chosen"]]
 
     def summary(self, stated: Figures) -> dict[str, str]:
-        ratio = nats_in_words(stated, f"the prior and one of {stated.details['draws']} draws")
+        draws = stated.details["draws"]
+        ratio = nats_in_words(stated, f"the prior and one of {draws} draws" if draws > 1 else "the prior")
         return super().summary(stated) | {"Density ratio": ratio}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,17 +67,21 @@ class LanguageModel(Reference):
     def name(self) -> str:
         return self.pretraining.name.rpartition("/")[2]
 
+    @property
+    def sha256(self) -> str:
+        return self.pretraining.sha256
+
     def documents(self, texts: Sequence[str], *, length: int = DEFAULT_LENGTH, end: bool = True) -> Data:
         """Turn texts into examples: each is a document, whose every token is predicted from those before it.
 
-        No text is dropped, and repeats stay.
+        No text is dropped, and repeats stay. An empty text is refused.
 
         Args:
             texts: One for each document.
             length: A document is cut after so many tokens, and nothing is certified about the rest. Fix it
                 beforehand, and not from the longest text.
             end: Whether the token that ends a text is predicted too, unless the text is cut. A model learns
-                when to stop only from that. Without it, an empty text has no token, and is refused.
+                when to stop only from that.
 
         Returns:
             The pair (x, y), each of shape (texts, length). y holds the tokens, and −1 for padding. x holds
@@ -89,9 +93,11 @@ class LanguageModel(Reference):
         rows = self.tokens(texts)
         y = np.full((len(rows), length), PADDING, np.int32)
         for row, tokens in enumerate(rows):
+            if not tokens:
+                raise InputError(
+                    f"Text {row} is empty. Leave out the empty texts, such as a file's blank lines."
+                )
             kept = [*tokens, *ending][:length]
-            if not kept:
-                raise InputError(f"Text {row} is empty, so with end=False it has no token to predict.")
             y[row, : len(kept)] = kept
         x = np.roll(np.where(y == PADDING, self.config.eos_token_id, y), 1, axis=1)
         x[:, 0] = self.config.bos_token_id
@@ -99,8 +105,11 @@ class LanguageModel(Reference):
 
     def tokens(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens. One that spells out a special token gets the tokens of those letters."""
-        if isinstance(texts, str | bytes) or not hasattr(texts, "__len__") or not len(texts):
-            raise InputError("texts must be a list of strings, one for each document.")
+        is_one_column = hasattr(texts, "__len__") and len(getattr(texts, "shape", (1,))) == 1
+        if isinstance(texts, str | bytes | Mapping) or not (is_one_column and len(texts)):
+            raise InputError(
+                "texts must be a list of strings, one for each document, or one column of a table."
+            )
         for row, text in enumerate(texts):
             if not isinstance(text, str):
                 raise InputError(f"Text {row} is {text!r:.60}, which is no string.")
@@ -208,7 +217,15 @@ class LanguageModel(Reference):
         are_tokens = x.ndim == 2 and x.dtype.kind in "iu" and x.size and 0 <= x.min() <= x.max() < vocabulary
         if not (are_tokens and x.shape[1] <= self.config.n_positions):
             raise InputError(f"These are not rows of {self.name}'s tokens. {advice}")
-        return x.astype(np.int32), checked_tokens(documents[1], len(x), x.shape[1], vocabulary)
+        y = checked_tokens(documents[1], len(x), x.shape[1], vocabulary)
+        is_read_next = np.arange(1, x.shape[1]) < lengths_of(y)[:, None]
+        is_shifted = (y[:, :-1] == x[:, 1:]) | (y[:, :-1] == PADDING) | ~is_read_next
+        if not is_shifted.all():
+            raise InputError(
+                f"In row {is_shifted.all(axis=1).argmin()}, a label is not the token that follows in x, so "
+                f"the model would not be predicting the text. {advice}"
+            )
+        return x.astype(np.int32), y
 
     def scores(self, excess: Excess, examples: Examples) -> NDArray[np.float32]:
         x = taken(examples.x, slice(None))

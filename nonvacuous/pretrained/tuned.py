@@ -52,6 +52,10 @@ class TunedModel:
         if run.prior.pretrained is None or not isinstance(run.certificate.parts.risk, LogLossExcess):
             raise InputError("The run is not about a language model's gain over its base.")
         check_same_encoder(run.prior.pretrained, self.base)
+        if self.risk.reference_sha256 != self.base.sha256:
+            raise InputError(
+                "The run is about a mixture with another reference than the base. Give over=base."
+            )
         if run.certificate.parts.kind.stored_as == "posterior":
             raise InputError(
                 "The run is about a stochastic network. Use nv.predict, or certify a single draw."
@@ -114,13 +118,18 @@ class TunedModel:
         (given,) = self.base.tokens([prompt])
         room = config.n_positions - len(given)
         if tokens is None:
-            tokens = min(self.length - len(given), room)
+            tokens = self.length - len(given)
             if tokens < 1:
                 raise InputError(
                     f"The prompt has {len(given):,} tokens, and the certificate covers {self.length:,}. "
                     "To go on beyond that, give tokens=."
                 )
-        check_count("tokens", tokens, maximum=max(room, 0))
+        check_count("tokens", tokens)
+        if tokens > room:
+            raise InputError(
+                f"The model has {config.n_positions:,} places, too few for the prompt's "
+                f"{len(given):,} tokens and {tokens:,} more."
+            )
 
         key = stream(key, "generate")
         weights = (adapted_weights(self.run.params), self.base.params)

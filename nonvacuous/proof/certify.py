@@ -377,6 +377,7 @@ def certify_as(
     if not sample.n:
         raise InputError(f"The bound's rows include none that the risk {risk.describe()} is taken over.")
     check_constants(constants, parts.inequality)
+    risk.check_reference(examples, sample.groups, sample.rows, columns)
     overruled = check_independence(examples, sample.groups, risk, independent)
 
     # 4. The kind measures its predictor on them. Hashing the data takes one core, so it runs alongside.

@@ -283,7 +283,7 @@ class Posterior(NotWeights):
                 raise InputError(f"The posterior's block for {name} spans two of the prior's layers.")
             allowed_slot = prior.family.gaussian or block.slot == Slot(block.slot.weights)
             if not (allowed_slot and prior.family.allows(block)):
-                raise InputError(f"Under this prior, the posterior of {name} must be diagonal where that is.")
+                raise InputError(f"The posterior of {name} must be diagonal in this prior's own axes.")
 
     def fingerprint(self) -> str:
         """The hash of the blocks, their slots and ln λ."""

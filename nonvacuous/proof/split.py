@@ -59,14 +59,18 @@ class Split:
                 "The prior was split by rows, so it has seen the bound's groups. Learn it with groups=."
             )
         total = unit_count(groups, np.arange(len(examples.y)))
-        if total != self.total or _hash(examples, groups) != _as_hex(self.data):
+        if total != self.total or not self.is_of(examples, groups):
             raise InputError(
                 f"The prior was learnt on a part of other data than these {total:,} {self.unit}s. Pass "
-                f"all the {self.total:,} that Prior.learn was given, unchanged and in the same order, or "
+                f"all the {self.total:,} that it was split from, unchanged and in the same order, or "
                 f"the prior's {self.parts} cannot be told from the bound's."
             )
         is_priors = _is_priors(np.asarray(self.seed).tobytes(), self.total, self.size, groups)
         return np.flatnonzero(is_priors), np.flatnonzero(~is_priors)
+
+    def is_of(self, examples: Examples, groups: Groups) -> bool:
+        """Whether these are the examples and the groups that were split."""
+        return _hash(examples, groups) == _as_hex(self.data)
 
     @property
     def parts(self) -> str:

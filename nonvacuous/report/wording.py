@@ -204,8 +204,10 @@ def _excess(risk: Excess, data_file: DataFile) -> Measure:
     alone = (
         _log_loss(risk.risk, f"{name}'s") if isinstance(risk.risk, LogLoss) else measure(risk.risk, data_file)
     )
-    theirs = name if risk.weight == 1 else f"{risk.weight:g} times that of {name}"
-    meaning = f"{alone.meaning} The same figure for {theirs} is then subtracted, so below 0 is a gain."
+    if risk.weight == 1:
+        meaning = f"{alone.meaning} The same figure for {name} is then subtracted, so below 0 is a gain."
+    else:
+        meaning = f"{alone.meaning} Then {risk.weight:g} times the same figure for {name} is subtracted."
     limit = f"{alone.limit} Nor is how good either model is: the bound is on their difference."
     return Measure(f"{alone.noun}, compared with {name}", meaning, limit, alone.unit)
 
@@ -272,8 +274,8 @@ def predictor(kind: Kind) -> str:
 def explained_terms(stated: Certificate) -> list[tuple[str, str]]:
     """A title and an explanation for each term of the bound."""
     measured = f"{stated.parts.risk.noun} on the {stated.unit}s"
-    more = "" if stated.reference_loss is None else " more than the reference"
-    known = _TERMS | {measured: ("Measured on the data", f"How much{more} the model erred on these cases.")}
+    less = "" if stated.reference_loss is None else ", less what is subtracted for the reference"
+    known = _TERMS | {measured: ("Measured on the data", f"How much the model erred on these cases{less}.")}
     if stated.parts.kind.stored_as == "prior":
         known["Complexity"] = (
             _LUCKY_SAMPLE,

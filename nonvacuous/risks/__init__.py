@@ -180,7 +180,7 @@ def excess(risk: Risk, over: Callable[[Any], Any], *, name: str | None = None, w
         over: A function from a batch of features to the reference's outputs: logits or the quantity, as the
             model's are. It need not be written in JAX. It must not depend on the bound's examples.
         name: What the certificate calls the reference.
-        weight: γ, from 0 to 1, to subtract only γ times the reference's loss.
+        weight: γ, above 0 and at most 1, to subtract only γ times the reference's loss.
 
     Returns:
         The risk. The reference's loss is rounded down, and a tie counts in its favour.
@@ -196,7 +196,8 @@ def excess(risk: Risk, over: Callable[[Any], Any], *, name: str | None = None, w
     if not callable(over):
         raise InputError(f"over must be a function from features to outputs, not a {type(over).__name__}.")
     reference = over if isinstance(over, Reference) else FunctionReference(over)
-    return excess_of(checked_risk(risk), reference.name if name is None else name, weight, reference)
+    name = reference.name if name is None else name
+    return excess_of(checked_risk(risk), name, weight, reference, reference.sha256)
 
 
 def custom(

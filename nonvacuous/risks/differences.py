@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nonvacuous.core.errors import InputError, checked_amount, first_line
-from nonvacuous.inputs.examples import Data, Examples
+from nonvacuous.inputs.examples import Data, Examples, Rows
 from nonvacuous.inputs.features import Batch
-from nonvacuous.inputs.groups import Unit
+from nonvacuous.inputs.frames import ColumnNames
+from nonvacuous.inputs.groups import Groups, Unit
 from nonvacuous.risks.likelihood import LogLoss, log_above
-from nonvacuous.risks.reference import Paired, Reference
+from nonvacuous.risks.reference import Paired, Reference, as_one_logit
 from nonvacuous.risks.risk import Risk, Shape, Targets, population
 from nonvacuous.risks.smoothing import Outputs
 
@@ -37,10 +38,13 @@ class Excess(Risk):
     # A risk that was read from a run folder has none.
     reference: Reference | None = field(default=None, repr=False)
     outputs: Shape = field(default=(), repr=False, compare=False)
+    reference_sha256: str | None = None
 
     name = "excess"
     own = True
     suits_bernstein = True
+    # Whether the certified predictor is the model's mixture with the reference.
+    mixes: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if isinstance(self.risk, Excess) or self.risk.trained != self.risk or self.risk.by_class:
@@ -79,14 +83,19 @@ class Excess(Risk):
         return replace(self, risk=self.risk.sized(shape), outputs=shape)
 
     def like(self, stored: Risk) -> Risk:
-        name = getattr(stored, "reference_name", self.reference_name)
-        return replace(self, reference_name=name).sized(stored.shape)
+        if not isinstance(stored, Excess):
+            return self
+        named = replace(self, reference_name=stored.reference_name, reference_sha256=stored.reference_sha256)
+        return named.sized(stored.shape)
 
     def check_outputs(self, outputs: int) -> None:
         self.risk.check_outputs(outputs)
 
     def targets(self, data: Data, rows: int, outputs: int) -> Targets:
         return self.risk.targets(data, rows, outputs)
+
+    def check_reference(self, examples: Examples, groups: Groups, rows: Rows, columns: ColumnNames) -> None:
+        self._given_reference().check_fits(examples, groups, rows, columns)
 
     def loss_targets(self, examples: Examples) -> Paired:
         return Paired(examples.y, self._given_reference().scores(self, examples))
@@ -126,7 +135,10 @@ class Excess(Risk):
     def _traced_reference(self, x: Batch, rows: int) -> jax.Array:
         reference = self._given_reference()
         try:
-            return jnp.asarray(reference(x), jnp.float32).reshape(rows, math.prod(self.shape))
+            outputs = jnp.asarray(reference(x), jnp.float32)
+            return jnp.reshape(as_one_logit(outputs, self.shape), (rows, math.prod(self.shape)))
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(
                 "Here the reference runs on each batch, so it must be written in jax.numpy and have the "
@@ -155,6 +167,8 @@ class Excess(Risk):
 
     def describe(self) -> dict[str, Any]:
         settings = {"of": self.risk.describe(), "reference": self.reference_name, "weight": self.weight}
+        if self.reference_sha256 is not None:
+            settings["sha256"] = self.reference_sha256
         return {"name": self.name, "maximum": self.maximum, "minimum": self.minimum, **settings}
 
     @property
@@ -199,6 +213,8 @@ class LogLossExcess(Excess):
     """
 
     risk: LogLoss
+
+    mixes = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -270,8 +286,10 @@ class LogLossExcess(Excess):
         return f"{answer}, mixed alike, have an excess of {self.shown(loss)} on the bound's {unit}s."
 
 
-def excess_of(risk: Risk, reference_name: str, weight: float, reference: Reference | None) -> Excess:
+def excess_of(
+    risk: Risk, name: str, weight: float, reference: Reference | None, sha256: str | None
+) -> Excess:
     """The excess in the form that the risk takes."""
     if isinstance(risk, LogLoss):
-        return LogLossExcess(risk, reference_name, weight, reference)
-    return Excess(risk, reference_name, weight, reference)
+        return LogLossExcess(risk, name, weight, reference, reference_sha256=sha256)
+    return Excess(risk, name, weight, reference, reference_sha256=sha256)

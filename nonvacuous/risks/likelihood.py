@@ -148,7 +148,10 @@ class LogLoss(Risk):
         return "nats" if self.classifies else "nats a token"
 
     def population(self, unit: Unit) -> str:
-        return "a new document" if unit == "example" and not self.classifies else population(unit)
+        if self.classifies:
+            return population(unit)
+        which = "a new document" if unit == "example" else "a random document of a new group"
+        return f"{which} (up to {self.outputs[0]:,} tokens)"
 
     def phrase(self, bound: str, unit: Unit) -> str:
         mixed = f"once mixed with {100 * self.smoothing:g}% of the uniform distribution"

@@ -26,7 +26,13 @@ def stored_risk(description: Mapping[str, Any]) -> Risk:
             description["name"], description["maximum"], given_minimum=settings.get("minimum", 0)
         )
     elif description["name"] == Excess.name:
-        risk = excess_of(stored_risk(settings["of"]), settings["reference"], settings["weight"], None)
+        risk = excess_of(
+            stored_risk(settings["of"]),
+            settings["reference"],
+            settings["weight"],
+            None,
+            settings.get("sha256"),
+        )
     elif description["name"] == LogLoss.name:
         risk = LogLoss(**settings)
     else:

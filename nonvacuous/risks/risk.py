@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nonvacuous.bounds.rounding import significant_up
-from nonvacuous.inputs.examples import Data, Examples
+from nonvacuous.inputs.examples import Data, Examples, Rows
 from nonvacuous.inputs.features import Batch
+from nonvacuous.inputs.frames import ColumnNames
 from nonvacuous.inputs.groups import Groups, Unit, shares
 
 if TYPE_CHECKING:
@@ -101,6 +102,9 @@ class Risk(ABC):
     @abstractmethod
     def targets(self, data: Data, rows: int, outputs: int) -> Targets:
         """Check the labels of `data`, for so many rows and outputs, and put them into one form."""
+
+    def check_reference(self, examples: Examples, groups: Groups, rows: Rows, columns: ColumnNames) -> None:  # noqa: B027
+        """Refuse a bound on these rows of the examples, if its reference is seen not to fit them."""
 
     def loss_targets(self, examples: Examples) -> Any:
         """What the loss reads for each example: its label, and for an excess the reference's score too."""

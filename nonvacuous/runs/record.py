@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, NoReturn, cast, get_args
 
 import msgspec
 
@@ -95,6 +95,11 @@ class AbsentInequality(Inequality):
 
     def bound(self, error: float, nats: float, setting: Setting) -> float:
         raise InputError(f"The inequality {self.name!r} is its author's own. Pass it as inequality=.")
+
+
+def _absent(*arguments: Any) -> NoReturn:
+    """Stands for an `AbsentInequality`'s formula and functions."""
+    raise InputError("A run folder holds no code of an inequality.")
 
 
 class AbsentKindError(InputError):
@@ -248,7 +253,7 @@ def _inequality_of(path: Path, stated: Figures, kind: Kind, own: InequalityChoic
         if stated.inequality in valid or not kind.takes_own_inequality:
             return chosen_inequality(stated.inequality, valid).at_beta(stated.beta)
         if own is None:
-            return AbsentInequality(stated.inequality, min, functions=[abs] * len(stated.means))
+            return AbsentInequality(stated.inequality, _absent, functions=[_absent] * len(stated.means))
     inequality = chosen_inequality(own, {})
     if inequality.name != stated.inequality:
         raise InputError(

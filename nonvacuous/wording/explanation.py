@@ -30,13 +30,14 @@ def explained(stated: Certificate) -> str:
     kind, inequality, risk, unit = stated.parts
     decimals = max(0, 4 - math.floor(math.log10(risk.width)))
     lines = ["The bound is the sum of:", *_bars(kind.terms(stated), decimals)]
-    if stated.reference_loss is not None:
+    if stated.risk.get("weight") == 1:
         lines.append(_on_the_gain(stated))
     lines += class_errors(stated)
     if stated.guessing_error is not None:
         sentence = risk.guessing(stated.guessing_error, unit)
         # Always answering one class scores 0 on that class, so its bound is not compared with guessing.
-        if stated.bound >= stated.guessing_error and risk.trained == risk:
+        # Nor is an excess, which is compared with its reference.
+        if stated.bound >= stated.guessing_error and risk.trained == risk == risk.alone:
             sentence += " The bound is no better than always guessing."
         lines.append(sentence)
     lines += kind.advice(stated, inequality)
@@ -98,7 +99,7 @@ def stochastic_advice(stated: Figures, inequality: Inequality, loss_bound: float
     if confidence_cost is None:
         return []
     nats = _largest_layers(stated)
-    nats["Choosing the prior"] = stated.selection_cost
+    nats["Choosing the prior, m and u" if stated.bernstein else "Choosing the prior"] = stated.selection_cost
     nats["Confidence"] = confidence_cost
     lines = ["The complexity comes from these nats:", *_bars(nats, decimals=1), "What to try next:"]
     return lines + [f"  - {step}" for step in _next_steps(stated, confidence_cost, loss_bound)]

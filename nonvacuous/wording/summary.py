@@ -26,6 +26,7 @@ SAMPLERS = {
     "mixed": "some dense layers' outputs were sampled exactly, and the other weights drawn",
 }
 _MAX_CLASSES = 20
+_MIN_HEADING = 15
 
 Entries = dict[str, str]
 """A table's entries, by their headings."""
@@ -149,6 +150,8 @@ def _table(stated: Certificate) -> Entries:
         rows["Guessing"] = risk.guessing(stated.guessing_error, unit)
     if stated.holdout_bound is not None and kind.stored_as != "prior":
         holdout = risk.shown(stated.holdout_bound, upper=True)
+        if stated.bernstein:
+            holdout += " by kl, and perhaps a lower one by Bernstein's inequality"
         rows["For comparison"] = (
             f"the prior's own network has the holdout bound {holdout}. Decide beforehand which bound to "
             "report; to report the lower one, halve delta"
@@ -212,7 +215,8 @@ def nats_in_words(stated: Figures, choice: str) -> str:
     """Write KL, and the selection cost of `choice`."""
     kl = rounded_up(stated.kl, 1)
     cost = rounded_up(stated.selection_cost, 1)
-    return f"{kl:,} nats, and {cost} for choosing {choice}"
+    parameters = ", with the inequality's centre and u" if stated.bernstein else ""
+    return f"{kl:,} nats, and {cost} for choosing {choice}{parameters}"
 
 
 def cautions(warnings: Sequence[str]) -> list[str]:
@@ -221,4 +225,5 @@ def cautions(warnings: Sequence[str]) -> list[str]:
 
 
 def _aligned(rows: Mapping[str, str]) -> list[str]:
-    return [f"  {name:<15} {value}" for name, value in rows.items()]
+    width = max([_MIN_HEADING, *map(len, rows)])
+    return [f"  {name:<{width}} {value}" for name, value in rows.items()]

@@ -174,8 +174,11 @@ def test_a_forged_record_fails(kind, edit, posterior, line, tmp_path):
 def test_a_spread_that_is_understated_consistently_fails_on_the_data(kind, posterior, line, tmp_path):
     run = certified(kind, posterior, line, **({"trials": 3_000_000} if kind == "stochastic" else {}))
     stated = run.certificate
-    means = (
-        (*stated.means[:-1], 0.9 * stated.means[-1]) if kind != "stochastic" else (0.97 * stated.means[0],)
+    lowered = [(*stated.means[:-1], share * stated.means[-1]) for share in np.linspace(0.8, 1, 100).tolist()]
+    means = next(
+        each
+        for each in lowered
+        if stated.parts.bernstein(each, stated.nats, stated.setting)["sample_mean"] > stated.empirical_error
     )
     record = stated.parts.bernstein(means, stated.nats, stated.setting)
     forged = dataclasses.replace(stated, means=means, bernstein=record)

@@ -5,6 +5,7 @@ import shutil
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
@@ -72,8 +73,8 @@ def test_distilgpt2_computes_what_transformers_does():
 
 
 def test_no_text_is_dropped_and_only_a_whole_one_ends(base):
-    x, y = base.documents(["ab", "", "ab", "abcd", "abcdefg"], length=4)
-    assert y.tolist() == [[1, 2, END, -1], [END, -1, -1, -1], [1, 2, END, -1], [1, 2, 3, 4], [1, 2, 3, 4]]
+    x, y = base.documents(["ab", " ", "ab", "abcd", "abcdefg"], length=4)
+    assert y.tolist() == [[1, 2, END, -1], [0, END, -1, -1], [1, 2, END, -1], [1, 2, 3, 4], [1, 2, 3, 4]]
     assert x[[0, 3]].tolist() == [[END, 1, 2, END], [END, 1, 2, 3]]
     assert base.documents(np.array(["ab"]), length=3, end=False)[1].tolist() == [[1, 2, -1]]
 
@@ -81,7 +82,9 @@ def test_no_text_is_dropped_and_only_a_whole_one_ends(base):
 @pytest.mark.parametrize(
     ("given", "options", "message"),
     [
-        (["a", ""], {"end": False}, "Text 1 is empty"),
+        (["a", ""], {}, "Text 1 is empty"),
+        (pd.DataFrame({"a": ["b"]}), {}, "one column"),
+        ({"a": ["b"]}, {}, "one column"),
         (["a", None], {}, "Text 1 is None"),
         (["a", float("nan")], {}, "Text 1 is nan"),
         ("abc", {}, "a list of strings"),
@@ -231,3 +234,11 @@ def test_copied_documents_are_refused_before_any_work_unless_they_are_grouped(ba
     assert nv.finetune(base, copies, groups=np.tile(np.arange(200), 3), **SHORT).certificate.n == 200
     with pytest.raises(nv.InputError, match=r"documents\(texts\)"):
         nv.finetune(base, texts(20), **SHORT)
+    with pytest.raises(nv.InputError, match="not the token that follows"):
+        nv.finetune(base, (documents[0], documents[0]), **SHORT)
+
+
+def test_a_run_against_another_reference_is_no_mixture_with_the_base(tuned, base, documents):
+    risk = nv.risks.excess(nv.risks.log_loss(), over=lambda x: base(x) / 2)
+    with pytest.raises(nv.InputError, match="another reference"):
+        TunedModel(base, nv.deterministic.holdout(base.model, tuned.run.prior, documents, risk=risk))

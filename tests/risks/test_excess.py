@@ -1,8 +1,12 @@
 """The excess over a reference: its value, how the reference is read, and its certificates."""
 
+import dataclasses
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import expit
 
@@ -46,7 +50,7 @@ def gain_run(many):
 
 
 def test_a_tie_counts_against_the_model_and_for_the_reference():
-    assert excess_on(risks.error(), [0, 0, 2], [0, 0, -2], [0, 1, 1]) == (1 + 1 - 1) / 3
+    assert excess_on(risks.error(), [0, 0, 2, 2], [0, 0, -2, 2], [0, 1, 1, 1]) == (1 + 1 - 1) / 4
     tied = [[3, 3, -1]] * 3
     assert excess_on(risks.error(), tied, tied, [0, 1, 2]) == 2 / 3
     costs = risks.cost([[0, 1, 7], [2, 0, 7], [5, 4, 0]])
@@ -73,7 +77,10 @@ def test_an_own_losss_excess_is_the_difference_of_the_clipped_losses():
         (lambda x: x[:, 1] > 0, "labels or probabilities"),
         (lambda x: np.int64(x[:, 1:2] > 0), "labels or probabilities"),
         (lambda x: expit(x[:, 1]), "labels or probabilities"),
-        (lambda x: x[:, :2], r"returns the shape \(403, 2\), but the model \(403, 1\)"),
+        (lambda x: expit(x[:, :2]), "labels or probabilities"),
+        (lambda x: np.log(expit(x[:, 1])), "never changes its sign"),
+        (lambda x: 100 * expit(x[:, 1]), "never changes its sign"),
+        (lambda x: x[:, :3], r"returns the shape \(403, 3\), but the model \(403, 1\)"),
         (lambda x: np.where(x[:, 1] > 3, np.inf, x[:, 1]), r"row \d+ is not finite"),
         (lambda x: x[:, 1] - x[:, 1].mean(), "other outputs in a batch than alone"),
         (lambda x: np.random.default_rng().normal(size=len(x)), "other outputs in a batch than alone"),
@@ -88,10 +95,84 @@ def test_a_reference_that_would_be_misread_is_refused(reference, message, run, d
         )
 
 
-@pytest.mark.parametrize("theirs", [[[0.2, 0.7, 0.1]] * 2, [[0, 1, 0]] * 2])
+@pytest.mark.parametrize("theirs", [[[0.2, 0.7, 0.1]] * 2, [[0, 1, 0]] * 2, [[0.9, 0.8, 0.1]] * 2])
 def test_rows_of_probabilities_are_refused(theirs):
     with pytest.raises(nv.InputError, match="labels or probabilities"):
         excess_on(risks.log_loss(), np.zeros((2, 3)), theirs, [0, 1])
+
+
+@pytest.mark.parametrize("risk", [risks.error(), risks.log_loss()])
+def test_two_columns_are_read_as_their_difference(risk):
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 50))
+    both = np.log(expit(np.c_[-theirs, theirs]))
+    assert excess_on(risk, ours, both, ours > 0.5) == pytest.approx(
+        excess_on(risk, ours, theirs, ours > 0.5), abs=1e-6
+    )
+
+
+def test_an_own_loss_takes_any_finite_outputs():
+    assert excess_on(risks.custom(lambda outputs, y: outputs[0], 1), [0.5], [0.25], [0]) == pytest.approx(
+        0.25, abs=1e-5
+    )
+
+
+def test_a_reference_cannot_change_the_features(run, data):
+    def careless(x):
+        x[:, 0] = 0
+        return x[:, 1]
+
+    x = data[0].copy()
+    nv.error_rate(SMALL, run.prior.mean, (x, data[1]), risk=risks.excess(risks.error(), careless))
+    np.testing.assert_array_equal(x, data[0])
+
+
+def test_a_weighted_excess_is_never_called_a_gain(run, data, tmp_path):
+    payoff = risks.custom(lambda outputs, y: -jnp.sign(outputs[0]) * (2 * y - 1), 1, minimum=-1)
+    half = risks.excess(payoff, lambda x: x[:, 1] - x[:, 0], weight=0.25)
+    held_out = nv.deterministic.holdout(SMALL, nv.Prior.declared(run.posterior.mean), data, risk=half)
+    held_out.save(tmp_path)
+    assert held_out.certificate.bound < 0
+    assert "0.25 times the reference's" in held_out.certificate.guarantee
+    assert "gain" not in held_out.certificate.explain()
+    assert not re.search("better one|is a gain|no gain", report_page(tmp_path))
+
+
+def test_a_gain_that_only_the_tolerance_allows_is_not_verified(tmp_path):
+    x, y = blobs(198_000)
+    prior = nv.Prior.declared({"w": np.float32([-1, 1, 0, 0, 0, 0])})
+
+    def model(params, x):
+        return x @ params["w"]
+
+    gain = risks.excess(risks.error(), over=lambda x: x[:, 1] - x[:, 0])
+    run = nv.deterministic.holdout(model, prior, (x, y), risk=gain, inequality="bernstein")
+    stated = run.certificate
+    shift = -70 / stated.n
+    means = (0.5 + shift / 2, (0.5 + shift / 2) ** 2)
+    record = stated.parts.bernstein(means, stated.nats, stated.setting)
+    forged = dataclasses.replace(stated, errors=-70, empirical_error=shift, means=means, bernstein=record)
+    nv.Run(dataclasses.replace(forged, bound=forged.implied_bound()), run.subject).save(tmp_path)
+    assert forged.implied_bound() < 0
+    assert nv.verify(tmp_path, model=model, data=(x, y), risk=gain).status == "partial"
+
+
+def test_a_stochastic_reference_that_saw_the_rows_or_reads_other_columns_is_refused(prior, data):
+    frame = pd.DataFrame(data[0], columns=list("abcdef"))
+    short = {"key": KEY, "steps": 2}
+
+    def certify(posterior, earlier, data):
+        gain = risks.excess(risks.error(), over=nv.stochastic_network(SMALL, earlier))
+        return nv.certify(SMALL, posterior.prior, posterior, data, key=KEY, risk=gain, trials=1)
+
+    first, _ = nv.fit(SMALL, prior, (frame, data[1]), share=0.5, **short)
+    second, _ = nv.fit(SMALL, nv.next_prior(first), (frame, data[1]), **short)
+    assert certify(second, first, (frame, data[1])).n == 202
+    for posterior, earlier in ((first, first), (second, second)):
+        with pytest.raises(nv.InputError, match="some of the bound's rows"):
+            certify(posterior, earlier, data)
+    reordered = (frame[list("bacdef")], data[1])
+    with pytest.raises(nv.InputError, match="another order"):
+        certify(nv.fit(SMALL, prior, reordered, **short)[0], first, reordered)
 
 
 def test_signs_serve_the_error_but_not_the_log_loss():

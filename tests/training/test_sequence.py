@@ -155,7 +155,7 @@ def test_a_posterior_in_another_basis_is_refused(first, data):
         blocks = tuple(
             dataclasses.replace(each, basis=basis) if each is rotated else each for each in later.blocks
         )
-        with pytest.raises(nv.InputError, match="must be diagonal where that is"):
+        with pytest.raises(nv.InputError, match="must be diagonal in this prior's own axes"):
             nv.certify(SMALL, prior, dataclasses.replace(later, blocks=blocks), data, key=KEY)
 
 

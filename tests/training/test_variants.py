@@ -86,7 +86,7 @@ def test_dropout_masks_each_weight_afresh_and_no_bias(prior, data):
     assert (same, bias.any()) == (True, False)
     np.testing.assert_allclose(kernel.mean(axis=0), 0.3, atol=0.015)
     assert np.mean(kernel[:, 0, 0] & kernel[:, 0, 1]) == pytest.approx(0.09, abs=0.01)
-    with pytest.raises(nv.InputError, match="diagonal in its weights"):
+    with pytest.raises(nv.InputError, match="diagonal in this prior's own axes"):
         dataclasses.replace(scrambled(SMALL, prior, data), prior=masked).check()
 
 
