@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nonvacuous.checks.outputs import check_outputs
 from nonvacuous.core.chunks import chunk_shape, even_share, rows_at_once
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import stream
@@ -24,7 +25,7 @@ from nonvacuous.inputs.groups import Groups, checked_groups
 from nonvacuous.inputs.parameters import plain
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.proof.counts import Sample
-from nonvacuous.proof.network import Network, batch_logits, check_network, check_outputs, trace, trace_on
+from nonvacuous.proof.network import Network, batch_logits, check_network, trace, trace_on
 from nonvacuous.proof.posterior import Posterior, checked_posterior
 from nonvacuous.proof.prior import Prior
 from nonvacuous.proof.sampler import Sampler

@@ -16,6 +16,7 @@ from tests.support import ROOT
 # Each part imports only from those before it.
 PARTS = (
     *("core", "progress", "bounds", "inputs", "risks", "families", "variances", "wording", "checks"),
+    "baselines",
     "proof",
     *(
         "distributions",

@@ -17,6 +17,7 @@ from nonvacuous.bounds.fixed_network import CHERNOFF, OnHost
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
 from nonvacuous.bounds.relaxations import INEQUALITIES
 from nonvacuous.bounds.rounding import UP
+from nonvacuous.checks.ranges import Whole
 from nonvacuous.checks.rechecks import Check, agreement
 from nonvacuous.core.errors import InputError, check_choice
 from nonvacuous.core.trees import Params
@@ -25,7 +26,7 @@ from nonvacuous.deterministic.coding import Code, Quantised
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data
 from nonvacuous.inputs.parameters import changed_frozen, leaves_like
-from nonvacuous.proof.certificate import Figures, Whole
+from nonvacuous.proof.certificate import Figures
 from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks
 from nonvacuous.proof.prior import Prior

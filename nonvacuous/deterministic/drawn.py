@@ -16,6 +16,7 @@ from scipy.special import ndtri
 
 from nonvacuous.bounds.bernstein import BERNSTEIN
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, KL
+from nonvacuous.checks.ranges import Whole
 from nonvacuous.checks.rechecks import Check, agreement, counted_again
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import hashed_words, seed_bytes
@@ -23,7 +24,7 @@ from nonvacuous.core.trees import Params, squared_distance
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data
 from nonvacuous.progress import Progress, Update, silent
-from nonvacuous.proof.certificate import Figures, Whole
+from nonvacuous.proof.certificate import Figures
 from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.counts import Count
 from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from nonvacuous.bounds import margins
 from nonvacuous.bounds.fixed_network import OnHost
 from nonvacuous.bounds.inequality import DEFAULT_DELTA
+from nonvacuous.checks.ranges import LARGEST
 from nonvacuous.checks.rechecks import Check, agreement, counted_again
 from nonvacuous.core.errors import InputError, abridged
 from nonvacuous.core.programs import equations
@@ -25,7 +26,7 @@ from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data, Examples
 from nonvacuous.inputs.features import example_of
 from nonvacuous.inputs.parameters import checked_variables
-from nonvacuous.proof.certificate import LARGEST, Figures
+from nonvacuous.proof.certificate import Figures
 from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.counts import Count, Sums
 from nonvacuous.proof.kind import Details, Evaluation, Kind, Measurement, Networks

@@ -11,12 +11,13 @@ import numpy as np
 
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, KL, Inequality
 from nonvacuous.bounds.rounding import BOUND_DECIMALS
+from nonvacuous.checks.ranges import Signed, Total
 from nonvacuous.core.errors import InputError, check_count
 from nonvacuous.core.randomness import seed_bytes
 from nonvacuous.deterministic.drawn import MAX_DRAWS, DrawDetails, Drawn, drawn
 from nonvacuous.inputs.adapters import Model
 from nonvacuous.inputs.examples import Data
-from nonvacuous.proof.certificate import Figures, Signed, Total
+from nonvacuous.proof.certificate import Figures
 from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.counts import pooled
 from nonvacuous.proof.kind import Evaluation, Measurement, Networks

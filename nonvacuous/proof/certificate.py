@@ -7,7 +7,7 @@ fields and calls that function. `verify` calls the same function on the fields t
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
@@ -16,6 +16,19 @@ from nonvacuous.bounds.inequality import MIN_EXAMPLES, Constants, Inequality, Se
 from nonvacuous.bounds.rounding import mean_bound
 from nonvacuous.checks.figures import check_possible, validated
 from nonvacuous.checks.overlap import RowHashes
+from nonvacuous.checks.ranges import (
+    Amount,
+    BernsteinFigures,
+    ClassFigures,
+    ExampleFigures,
+    Loss,
+    MemberFigures,
+    Positive,
+    Share,
+    Signed,
+    Total,
+    Whole,
+)
 from nonvacuous.core.errors import NAME
 from nonvacuous.inputs.frames import ColumnNames
 from nonvacuous.inputs.groups import Unit
@@ -29,52 +42,6 @@ from nonvacuous.wording.assumptions import assumptions_of
 from nonvacuous.wording.explanation import explained
 from nonvacuous.wording.summary import VOID, guarantee_of, in_a_notebook, printed
 
-# Above all that float32 weights can give, but low enough that no arithmetic on a figure overflows.
-LARGEST = 1e300
-
-# The ranges that a stored figure must lie in.
-Whole = Annotated[int, Meta(ge=0, le=2**53)]
-Positive = Annotated[int, Meta(ge=1, le=2**53)]
-Signed = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
-_Amount = Annotated[float, Meta(ge=0, le=1e100)]
-_Loss = Annotated[float, Meta(ge=-1e100, le=1e100)]
-_Share = Annotated[float, Meta(ge=0, le=1)]
-Total = Annotated[int, Meta(ge=-(2**53), le=2**53)] | _Loss
-"""A sum of losses. `check_possible` holds it to the risk's range."""
-
-
-class _Array(TypedDict):
-    shape: Annotated[list[Positive], Meta(max_length=32)]
-    dtype: str
-
-
-class _Example(TypedDict, total=False):
-    shape: Annotated[list[Positive], Meta(max_length=32)]
-    dtype: str
-    leaves: dict[str, _Array]
-
-
-class ClassFigures(TypedDict):
-    label: Whole
-    n: Whole
-    errors: Total
-    trials: Whole
-    holdout_errors: Total | None
-
-
-class _Bernstein(TypedDict):
-    limit: _Loss
-    centre: _Loss
-    u: _Share
-    sample_mean: _Loss
-    lower: NotRequired[_Loss]
-
-
-class _Member(TypedDict):
-    of: str
-    index: Annotated[int, Meta(ge=0)]
-    settings: dict[str, Any]
-
 
 @dataclass(frozen=True)
 class Figures:
@@ -86,20 +53,20 @@ class Figures:
     delta: float
     delta_monte_carlo: float
     n: Positive
-    empirical_error: _Loss
+    empirical_error: Loss
     errors: Total
     trials: Positive
     kl: Signed
-    selection_cost: _Amount
+    selection_cost: Amount
     candidates: int
     assumptions: tuple[str, ...] = field(repr=False)
     constants: Constants
     sampler: str
     hashes: Mapping[str, str] = field(repr=False)
     model: Mapping[str, Any] | None = field(repr=False)
-    example: _Example = field(repr=False)
+    example: ExampleFigures = field(repr=False)
     environment: Mapping[str, str] = field(repr=False)
-    kl_by_layer: Mapping[str, _Amount] = field(default_factory=dict, repr=False)
+    kl_by_layer: Mapping[str, Amount] = field(default_factory=dict, repr=False)
     guessing_errors: Total | None = field(default=None, repr=False)
     holdout_errors: Total | None = field(default=None, repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -107,10 +74,10 @@ class Figures:
     unit: Unit = "example"
     warnings: tuple[str, ...] = field(default=(), repr=False)
     classes: list[ClassFigures] = field(default_factory=list, repr=False)
-    capped: _Share | None = field(default=None, repr=False)
+    capped: Share | None = field(default=None, repr=False)
     beta: Annotated[float, Meta(ge=1e-15, le=1e15)] | None = field(default=None, repr=False)
     program: str | None = field(default=None, repr=False, compare=False)
-    member: _Member | None = field(default=None, repr=False)
+    member: MemberFigures | None = field(default=None, repr=False)
     surrogate: Mapping[str, Any] | None = field(default=None, repr=False)
     unlabelled: Positive | None = field(default=None, repr=False)
     disagreements: Whole | None = field(default=None, repr=False)
@@ -118,9 +85,9 @@ class Figures:
     void: bool = field(default=False, repr=False)
     columns: ColumnNames = field(default=(), repr=False)
     sketch: tuple[float, ...] | None = field(default=None, repr=False, compare=False)
-    means: tuple[_Share, ...] = field(default=(), repr=False)
-    bernstein: _Bernstein | None = field(default=None, repr=False)
-    reference_loss: _Loss | None = field(default=None, repr=False)
+    means: tuple[Share, ...] = field(default=(), repr=False)
+    bernstein: BernsteinFigures | None = field(default=None, repr=False)
+    reference_loss: Loss | None = field(default=None, repr=False)
     distribution: Annotated[str, Meta(pattern=NAME)] | None = field(default=None, repr=False)
 
     @property

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast, overload
 
 import jax
 
+from nonvacuous.baselines import baselines_on
 from nonvacuous.bounds.choice import InequalityChoice, chosen_inequality
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, Constants, Inequality, Setting, monte_carlo_bound
 from nonvacuous.bounds.relaxations import INEQUALITIES
@@ -36,8 +37,8 @@ from nonvacuous.inputs.indexed import IndexedDataset
 from nonvacuous.inputs.parameters import leaves_like
 from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.progress import Progress, check_progress, silent
-from nonvacuous.proof.certificate import Certificate, ClassFigures, Figures, Parts
-from nonvacuous.proof.counts import Count, Sample
+from nonvacuous.proof.certificate import Certificate, Figures, Parts
+from nonvacuous.proof.counts import Sample
 from nonvacuous.proof.kind import Evaluation, Kind, Measurement, Subject, hashes_of, posterior_of
 from nonvacuous.proof.network import trace_checked
 from nonvacuous.proof.posterior import Posterior, checked_posterior
@@ -442,7 +443,11 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
     distribution = None if posterior is None else posterior.distribution_name
     selection_cost = parts.selection_cost(prior, grid_index, details)
     setting = on.setting._replace(delta=on.setting.delta - measured.delta_monte_carlo)
-    baselines = guessing_and_holdout(on, measured.count)
+    baselines = baselines_on(on)
+    classes = [
+        {**each._asdict(), "holdout_errors": baselines.holdout_by_class.get(each.label)}
+        for each in measured.count.classes
+    ]
     return Certificate(
         parts=parts,
         # What the bound follows from
@@ -452,7 +457,7 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
         delta_monte_carlo=float(measured.delta_monte_carlo),
         errors=_as_json(measured.count.errors),
         trials=_as_json(measured.count.trials),
-        classes=_as_json(baselines.classes),
+        classes=_as_json(classes),
         kl=float(measured.kl),
         means=measured.count.means,
         selection_cost=selection_cost,
@@ -487,40 +492,9 @@ def _recorded(parts: Parts, on: Evaluation, measured: Measurement, provenance: _
         kl_by_layer=_as_json(measured.kl_by_layer),
         guessing_errors=_as_json(baselines.guessing_errors),
         holdout_errors=_as_json(baselines.holdout_errors),
-        reference_loss=on.sample.reference_loss(),
+        reference_loss=baselines.reference_loss,
         **_as_json(measured.figures),
     )
-
-
-class Baselines(NamedTuple):
-    """What a certificate is compared with.
-
-    Attributes:
-        guessing_errors: The total loss of the best constant answer.
-        holdout_errors: The total loss of a learnt prior's own network.
-        classes: Each class's counts, with that network's errors on the class.
-    """
-
-    guessing_errors: float | None
-    holdout_errors: float | None
-    classes: list[ClassFigures]
-
-
-def guessing_and_holdout(on: Evaluation, count: Count) -> Baselines:
-    """Measure what a predictor with this `count` is compared with, on the bound's rows."""
-    holdout_errors = None
-    holdout_by_class = {}
-    if on.prior.split is not None:
-        holdout = on.measured(on.prior.mean)
-        holdout_errors = holdout.rate * on.setting.n if on.sample.risk.by_class else holdout.errors
-        holdout_by_class = {each.label: each.errors for each in holdout.classes}
-    classes = [
-        ClassFigures(
-            label=label, n=n, errors=errors, trials=trials, holdout_errors=holdout_by_class.get(label)
-        )
-        for label, n, errors, trials in count.classes
-    ]
-    return Baselines(on.sample.constant_loss(on.network.outputs), holdout_errors, classes)
 
 
 def _as_json(value: Any) -> Any:

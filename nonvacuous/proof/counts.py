@@ -119,29 +119,18 @@ class Sample(NamedTuple):
         is_counted = self.risk.counted(self.targets)
         passes = int(sums.passes[is_counted].max(initial=0))
         trials = self.n * passes
-        weights = self._shares()
+        weights = self.weights()
         errors = self._rounded_up(np.sum(weights * sums.losses[is_counted]), trials, self.risk)
         totals = [float(weights @ each[is_counted]) * _UP for each in sums.values]
         means = tuple(min(total / trials, 1.0) for total in totals)
         capped = None if self.risk.classifies else float(np.mean(sums.capped / sums.passes))
         return Count(errors, trials, classes, capped, means)
 
-    def constant_loss(self, outputs: int) -> float:
-        """The total loss, over the n units, of the best constant answer."""
-        total = self.risk.constant_loss(self.for_the_loss.y[self.counted], self._shares(), outputs)
-        total = min(max(total, self.n * self.risk.minimum), self.n * self.risk.maximum)
-        return int(total) if total.is_integer() and abs(total) < _MAX_EXACT else total
-
-    def reference_loss(self) -> float | None:
-        """The mean loss, over the n units, of the risk's reference if it has one."""
-        losses = self.risk.reference_losses(self.for_the_loss.y[self.counted])
-        return None if losses is None else float(self._shares() @ np.asarray(losses)) / self.n
-
     def class_sizes(self, outputs: int) -> NDArray[np.int64]:
         """Each class's number of units."""
         return np.rint(self._by_class(1.0, outputs)).astype(np.int64)
 
-    def _shares(self) -> NDArray[np.float64]:
+    def weights(self) -> NDArray[np.float64]:
         """Each counted row's weight in the mean over its unit."""
         rows = self.counted
         return shares(among(self.groups, rows), len(rows))

@@ -8,18 +8,17 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.errors import ModifyScopeVariableError
 from jax.extend.core import JaxprEqn
 from numpy.typing import NDArray
 
-from nonvacuous.checks.output_range import output_range
+from nonvacuous.checks.outputs import check_logits, check_outputs, model_errors_explained
 from nonvacuous.core.errors import InputError, first_line
 from nonvacuous.core.identity import Identity, shapes_of
 from nonvacuous.core.programs import bind, constants, equations, has_derivative_rule, interpret
@@ -30,7 +29,6 @@ from nonvacuous.inputs.features import Batch, Features, example_of, row_count, t
 from nonvacuous.inputs.parameters import changed_frozen, checked_variables, plain
 from nonvacuous.proof.dense import DenseLayer, Graph, dense_layers
 from nonvacuous.proof.prior import Prior
-from nonvacuous.risks.registry import checked_risk
 from nonvacuous.risks.risk import Risk, Shape
 from nonvacuous.risks.zero_one import ERROR
 
@@ -217,9 +215,9 @@ def trace(model: Model, params: Params, example: Any, frozen: Collection[int], *
         return apply(params, jax.tree.map(lambda leaf: leaf[None], example))
 
     with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
-        with _model_errors_explained(example):
+        with model_errors_explained(example):
             nested, logits = jax.make_jaxpr(forward, return_shape=True)(*shapes)
-        _check_logits(logits)
+        check_logits(logits)
         program = jax.make_jaxpr(lambda *each: run_inlined(nested, each, exact=exact))(*shapes)
 
     parameters = len(jax.tree.leaves(params))
@@ -336,51 +334,3 @@ def _check_precision(program: Any) -> None:
                 f"A layer insists on the precision {equation.params['precision']}, but a certificate needs "
                 "full float32 products. Leave its precision unset."
             )
-
-
-def check_outputs(network: Network, risk: Risk) -> None:
-    """Refuse outputs that the risk cannot read, such as a probability whose sign is to give the class."""
-    checked_risk(risk).check_outputs(network.outputs)
-    if len(network.shape) > 1 and not risk.reads_sequences:
-        raise InputError(
-            f"The model must return logits of shape (batch, outputs) or (batch,) for the risk {risk.name!r}, "
-            f"but for a batch of one it returns {(1, *network.shape)}. For sequences, use risks.log_loss()."
-        )
-    if not risk.classifies or network.outputs > 1:
-        return
-    output = output_range(network.nested)
-    if output.has_one_sign and output.low < output.high:
-        sign = "negative" if output.low >= 0 else "positive"
-        raise InputError(
-            f"The model's one output is never {sign} after its {output.cause or 'last step'}, but the class "
-            "is read from that output's sign. Return the logit, before any sigmoid or softmax."
-        )
-
-
-def _check_logits(logits: Any) -> None:
-    shape = getattr(logits, "shape", None)
-    if shape is None or len(shape) > 3 or shape[:1] not in ((), (1,)) or 0 in shape:
-        raise InputError(
-            "The model must return logits of shape (batch, outputs), (batch,) or "
-            "(batch, tokens, vocabulary), but for a batch of one it returns "
-            f"{type(logits).__name__ if shape is None else shape}."
-        )
-
-
-@contextlib.contextmanager
-def _model_errors_explained(example: Any) -> Iterator[None]:
-    """Turn an error in the user's model into an `InputError` that says what was tried."""
-    try:
-        yield
-    except InputError:
-        raise
-    except ModifyScopeVariableError as error:
-        raise InputError(
-            "The model changes its state as it runs, as BatchNorm does in training. Give it "
-            "use_running_average=True, or give its __call__ a switch such as train=."
-        ) from error
-    except Exception as error:
-        batch = jax.tree.map(lambda leaf: (1, *leaf.shape), example)
-        raise InputError(
-            f"The model cannot be applied to its parameters and a batch of shape {batch}: {first_line(error)}"
-        ) from error

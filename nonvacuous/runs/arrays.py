@@ -11,6 +11,7 @@ import numpy as np
 from flax.core import FrozenDict
 from numpy.typing import NDArray
 
+from nonvacuous.checks.ranges import Whole
 from nonvacuous.core.devices import to_host
 from nonvacuous.core.errors import check_count
 from nonvacuous.core.trees import Params, paths
@@ -21,7 +22,6 @@ from nonvacuous.families.search_space import MAX_CANDIDATES, Member
 from nonvacuous.inputs.equinox import is_equinox
 from nonvacuous.inputs.parameters import Origin
 from nonvacuous.inputs.pretraining import Pretraining
-from nonvacuous.proof.certificate import Whole
 from nonvacuous.proof.posterior import Block, Posterior, Slot
 from nonvacuous.proof.prior import GridIndex, Prior
 from nonvacuous.proof.split import Split

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from nonvacuous.proof.certificate import LARGEST, Positive, Signed, Whole
+from nonvacuous.checks.ranges import LARGEST, Positive, Signed, Whole
 
 Mark = Literal[".", ","]
 Matching = Literal["exact", "text", "value"]

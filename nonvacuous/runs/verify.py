@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from nonvacuous.baselines import baselines_on
 from nonvacuous.bounds.choice import InequalityChoice
 from nonvacuous.bounds.inequality import KL
 from nonvacuous.checks.independence import signs_of_dependence
@@ -40,7 +41,6 @@ from nonvacuous.inputs.pretraining import check_same_encoder
 from nonvacuous.models.registry import rebuild
 from nonvacuous.progress import Progress, silent
 from nonvacuous.proof.certificate import Certificate
-from nonvacuous.proof.certify import guessing_and_holdout
 from nonvacuous.proof.counts import Sample, balanced_rate
 from nonvacuous.proof.kind import Evaluation, Kind, Networks, posterior_of
 from nonvacuous.proof.network import Network, trace_checked
@@ -524,16 +524,16 @@ def _classes_and_baselines(stated: Certificate, on: Evaluation) -> Iterator[Chec
         detail = "the examples have other classes, or other numbers of them, than it states"
         yield Check("Classes", False, detail)
 
-    ours = guessing_and_holdout(on, stated.count)
+    ours = baselines_on(on)
     totals = [
         ("guessing_errors", ours.guessing_errors, stated.guessing_errors),
         ("holdout_errors", ours.holdout_errors, stated.holdout_errors),
     ]
-    for now, then in zip(ours.classes, stated.classes, strict=True):
-        name = f"holdout_errors of class {now['label']}"
-        totals.append((name, now["holdout_errors"], then["holdout_errors"]))
+    for each in stated.classes:
+        name = f"holdout_errors of class {each['label']}"
+        totals.append((name, ours.holdout_by_class.get(each["label"]), each["holdout_errors"]))
     if stated.reference_loss is not None:
-        measured = stated.n * (on.sample.reference_loss() or 0)
+        measured = stated.n * (ours.reference_loss or 0)
         totals.append(("the reference's total loss", measured, stated.n * stated.reference_loss))
     for name, total, stated_total in totals:
         if stated_total is not None and abs((total or 0) - stated_total) > tolerance(stated, stated.n):
