@@ -13,7 +13,7 @@ import nonvacuous as nv
 from nonvacuous.recipes import run_settings
 from nonvacuous.recipes.columns import COLUMNS
 from nonvacuous.runs.record import certificate_of
-from tests.support import RESULTS, true_bernstein_bound, true_bound, true_kl_inverse
+from tests.support import RESULTS, ROOT, true_bernstein_bound, true_bound, true_kl_inverse
 
 TABLE = RESULTS / "table"
 RUNS = sorted(path.parent.relative_to(RESULTS).as_posix() for path in RESULTS.rglob("certificate.json"))
@@ -106,6 +106,17 @@ def test_the_paper_recipe_reproduces_the_published_column(column):
         assert record["kl"] > 100_000
     else:
         assert record["bound"] == pytest.approx(column.published.bound, abs=GAPS.get(column.name, 0.02))
+
+
+@pytest.mark.parametrize("recipe", ["paper", "tight", "structured"])
+def test_the_readme_has_the_committed_figures(recipe):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    bound, kl = re.search(
+        rf"^\| `{recipe}` \|.*?\| \**([\d.]+)\** \| ([\d,]+) \|", readme, re.MULTILINE
+    ).groups()
+    record = record_of(f"table/{recipe}/T-600")
+    assert 0 <= float(bound) - record["bound"] < 1e-4
+    assert 0 <= int(kl.replace(",", "")) - record["kl"] < 1
 
 
 def test_the_recursive_bound_follows_from_its_steps_and_is_below_the_published_one():
