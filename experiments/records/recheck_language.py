@@ -24,6 +24,8 @@ import transformers
 from experiments.records import language_bounds
 
 _TOKENS_AT_ONCE = 600
+# The pairs of a centre and a u that Bernstein's inequality chooses from.
+_BERNSTEIN_GRID = 1024
 # The names that Transformers gives to the parts of a layer.
 _MODULES = {
     "first_norm": "ln_1",
@@ -114,11 +116,9 @@ def recheck(folder: Path, texts: list[str]) -> dict[str, tuple[float, float]]:
     smoothing = stated["risk"]["of"]["smoothing"]
     losses = language_bounds.excess_losses(log_probabilities(model, y), of_base, y, smoothing)
 
-    cost = (
-        math.log(stated["candidates"])
-        + len(coordinates) * math.log(stated["prior"]["grid"]["size"])
-        + math.log(1024)
-    )
+    # A layer chooses its variance, and whether to have each of two tapers. These have neither.
+    of_a_layer = math.log(stated["prior"]["grid"]["size"] * 2 * 2)
+    cost = math.log(stated["candidates"]) + len(coordinates) * of_a_layer + math.log(_BERNSTEIN_GRID)
     record = stated["bernstein"]
     bound = language_bounds.bernstein_at(
         losses, -math.log(smoothing), record["centre"], record["u"], log_ratio + cost, stated["delta"]
