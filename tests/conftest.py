@@ -1,6 +1,7 @@
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -35,6 +36,14 @@ def pytest_configure(config):
 def pytest_make_parametrize_id(val, argname):
     """Keep a file's bytes out of a test's name. Workers must agree on names, and gzip stores the time."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_to_compile():
+    """Each compiled program maps memory, and on Linux a process crashes at 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")
