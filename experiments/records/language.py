@@ -48,6 +48,7 @@ class Record(NamedTuple):
         option: The command line's name for the folder of its files.
         files: The SHA-256 of its training file and of its test file, with Unix line ends, by their names.
         parse: From a file's text to its documents.
+        independent: Our word that the documents are independent, where the file's order speaks against it.
     """
 
     option: str
@@ -56,6 +57,7 @@ class Record(NamedTuple):
     length: int
     dimensions: int
     steps: int
+    independent: bool = False
 
     def texts(self, folder: str | None) -> list[list[str]]:
         """The training texts, and the test texts."""
@@ -84,6 +86,8 @@ RECORDS = {
         length=32,
         dimensions=3328,
         steps=600,
+        # The file is sorted by intent, so the library finds that neighbouring queries are related.
+        independent=True,
     ),
     # From the folder grade_school_math/data/ of openai/grade-school-math on GitHub.
     "gsm8k-lm": Record(
@@ -115,6 +119,7 @@ def make(record: Record, texts_folder: str | None, folder: Path, cache: str, pro
         out=folder,
         cache=cache,
         progress=progress,
+        independent=record.independent,
     )
     y = documents[1]
     of_base = base.log_probabilities(documents, cache=cache)
