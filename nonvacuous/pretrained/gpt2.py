@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from nonvacuous.core.errors import InputError
 from nonvacuous.core.trees import Params
 
+# The logits of so many words, for a batch of tokens, stay in a processor's cache.
+_WORDS_AT_ONCE = 512
+
 Past = list[jax.Array]
 """For each layer, the keys and values of earlier tokens, in the shape (2, heads, places, head's width)."""
 
@@ -55,6 +58,37 @@ def continued(
     config: Config, weights: Params, tokens: jax.Array, past: Past, start: Any
 ) -> tuple[jax.Array, Past]:
     """The same for tokens that begin at the place `start`, and the past with those tokens added."""
+    states, following = _hidden_states(config, weights, tokens, past, start)
+    return jnp.einsum("tw,vw->tv", states, weights["words"]), following
+
+
+def log_probabilities(config: Config, weights: Params, tokens: jax.Array, labels: jax.Array) -> jax.Array:
+    """For each place in a batch of sequences, ln p of its label, without holding all the logits at once."""
+    past = config.no_past(tokens.shape[1])
+    states = jax.vmap(lambda each: _hidden_states(config, weights, each, past, 0)[0])(tokens)
+    states = states.reshape(labels.size, -1)
+    size = min(_WORDS_AT_ONCE, config.vocab_size)
+
+    def of_block(start: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The label's logit if the block has it, the top logit, and the sum of exponentials below that."""
+        # The last block reaches back into the one before it, whose words must not count twice.
+        first = jnp.minimum(start, config.vocab_size - size)
+        words = first + jnp.arange(size)[:, None]
+        block = jax.lax.dynamic_slice_in_dim(weights["words"], first, size) @ states.T
+        block = jnp.where(words >= start, block, -jnp.inf)
+        of_label = jnp.where(words == labels.ravel(), block, -jnp.inf).max(axis=0)
+        top = block.max(axis=0)
+        return of_label, top, jnp.exp(block - top).sum(axis=0)
+
+    of_label, tops, sums = jax.lax.map(of_block, jnp.arange(0, config.vocab_size, size))
+    top = tops.max(axis=0)
+    total = (sums * jnp.exp(tops - top)).sum(axis=0)
+    return (of_label.max(axis=0) - top - jnp.log(total)).reshape(labels.shape)
+
+
+def _hidden_states(
+    config: Config, weights: Params, tokens: jax.Array, past: Past, start: Any
+) -> tuple[jax.Array, Past]:
     places = start + jnp.arange(len(tokens))
     is_visible = jnp.arange(past[0].shape[2]) <= places[:, None]
     x = weights["words"][tokens] + weights["positions"][places] + (places == 0)[:, None] * weights["start"]
@@ -66,7 +100,7 @@ def continued(
         x += _dense(layer["mixed"], _attended(by_head[0], following[-1], is_visible))
         inner = _dense(layer["widened"], _norm(config, layer["second_norm"], x))
         x += _dense(layer["narrowed"], jax.nn.gelu(inner, approximate=True))
-    return jnp.einsum("tw,vw->tv", _norm(config, weights["norm"], x), weights["words"]), following
+    return _norm(config, weights["norm"], x), following
 
 
 def _attended(queries: jax.Array, keys_and_values: jax.Array, is_visible: jax.Array) -> Any:

@@ -31,14 +31,12 @@ from nonvacuous.pretrained.subspace import DEFAULT_DIMENSIONS, Adapted, adapted_
 from nonvacuous.progress import Progress, Update, check_progress, silent
 from nonvacuous.proof.prior import Prior
 from nonvacuous.risks.differences import Excess, LogLossExcess
-from nonvacuous.risks.likelihood import LogLoss
 from nonvacuous.risks.reference import Reference
 
 DEFAULT_LENGTH = 64
 _GRID = VarianceGrid(top=2, step=0.25, size=64, start=-5)
-# A batch has about so many tokens, whose logits over GPT-2's vocabulary take 100 MB.
-_TOKENS_AT_ONCE = 512
-_BATCHES_IN_A_CHUNK = 16
+_TOKENS_AT_ONCE = 2048
+_BATCHES_IN_A_CHUNK = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +189,8 @@ class LanguageModel(Reference):
         done = 0
         for width in np.unique(widths).tolist():
             rows = np.flatnonzero(widths == width)
-            batch_rows = min(divided_up(_TOKENS_AT_ONCE, width), len(rows))
+            # Batches of one size, which leave the last one nearly full.
+            batch_rows = divided_up(len(rows), divided_up(len(rows) * width, _TOKENS_AT_ONCE))
             # The model reads no later token, so cutting off the padding changes no score.
             pairs = np.stack([x[rows, :width], y[rows, :width]], axis=1)
 
@@ -240,8 +239,8 @@ def lengths_of(y: NDArray[np.int32]) -> NDArray[np.int64]:
 
 
 def _padded(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Round lengths up to one of four values in each octave, and at least to an even one."""
-    steps = np.maximum(2 ** np.log2(lengths).astype(np.int64) // 4, 2)
+    """Round lengths up to one of eight values in each octave, and at least to an even one."""
+    steps = np.maximum(2 ** np.log2(lengths).astype(np.int64) // 8, 2)
     return np.asarray(-(-lengths // steps) * steps)
 
 
@@ -252,6 +251,4 @@ def _logits(config: gpt2.Config, weights: Params, x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _log_probabilities(config: gpt2.Config, weights: Params, x: jax.Array, y: jax.Array) -> jax.Array:
-    logits = _logits(config, weights, x)
-    log_loss = LogLoss(outputs=logits.shape[1:])
-    return jnp.where(y == PADDING, 0, log_loss.log_probabilities(logits, y))
+    return jnp.where(y == PADDING, 0, gpt2.log_probabilities(config, weights, x, y))
