@@ -9,18 +9,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
 import nonvacuous as nv
 from nonvacuous import deterministic, risks
+from nonvacuous.proof.split import prior_rows
 
 METHOD = (
     "Its share of the examples for training is chosen beforehand, from 40% to 95%, by two pilot networks "
     "that read only the first 40%."
 )
-_PILOT_SHARES = (0.1, 0.3)
+PILOT_SHARES = (0.1, 0.3)
 _SHARES = np.arange(8, 20) / 20
+# The pilots are judged on the rows between these two shares.
+_JUDGED = (PILOT_SHARES[1], float(_SHARES[0]))
 # No error is expected to fall faster than with this power of the number of rows.
 _STEEPEST = 0.5
 _DELTA = 0.035
@@ -59,13 +63,13 @@ def fair_holdout(
     def groups_of(rows: Rows) -> Any:
         return None if groups is None else units[rows]
 
-    pilots = [train(between(0, share)) for share in _PILOT_SHARES]
-    rows = between(_PILOT_SHARES[1], _SHARES[0])
+    pilots = [train(between(0, share)) for share in PILOT_SHARES]
+    rows = between(*_JUDGED)
     losses = [
         nv.error_rate(model, each.mean, (x[rows], y[rows]), risk=risk, groups=groups_of(rows))
         for each in pilots
     ]
-    share = _best_share([loss / risk.maximum for loss in losses], n, pilots[0].candidates)
+    share = best_share([loss / risk.maximum for loss in losses], n, pilots[0].candidates)
 
     rows = between(share, 1)
     run = deterministic.holdout(
@@ -79,10 +83,36 @@ def fair_holdout(
     return replace(run, notes={"share": share})
 
 
-def _best_share(pilot_losses: list[float], n: int, candidates: int) -> float:
+def learnt_holdout(
+    model: Any, data: Any, key: jax.Array, learn: Callable[[float], nv.Prior], min_share: float = 0
+) -> nv.Run:
+    """The same for a network from `Prior.learn`, whose splits under one key lie inside one another.
+
+    Args:
+        model: What is certified.
+        data: All the features and labels.
+        key: The one that `learn` gives to `Prior.learn`.
+        learn: Learns a prior from this share of the rows.
+        min_share: The share that the model was tuned on, whose rows must not be tested on.
+    """
+    x, y = data
+    pilots = [learn(share) for share in PILOT_SHARES]
+    rows = judged_rows(key, len(y))
+    losses = [nv.error_rate(model, each.mean, (x[rows], y[rows])) for each in pilots]
+    share = max(best_share(losses, len(y), pilots[0].candidates), min_share)
+    return replace(deterministic.holdout(model, learn(share), data), notes={"share": share})
+
+
+def judged_rows(key: jax.Array, n: int) -> Rows:
+    """The rows to judge the pilots on, if the library splits n rows by this key."""
+    seen, read = (prior_rows(key, n, share) for share in _JUDGED)
+    return np.setdiff1d(read, seen)
+
+
+def best_share(pilot_losses: list[float], n: int, candidates: int = 1) -> float:
     """The share with the least bound, if the loss goes on falling with the power that the pilots show."""
-    smaller, larger = _PILOT_SHARES
-    tested = (_SHARES[0] - larger) * n
+    smaller, larger = PILOT_SHARES
+    tested = (_JUDGED[1] - _JUDGED[0]) * n
     # Laplace's rule keeps a lucky pilot's loss above 0.
     first, second = ((loss * tested + 1) / (tested + 2) for loss in pilot_losses)
     power = np.clip(math.log(first / second) / math.log(larger / smaller), 0, _STEEPEST)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import nonvacuous as nv
+from experiments import holdouts
 from nonvacuous import deterministic, variants
 from nonvacuous.bounds.margins import margins
 from nonvacuous.recipes import RECIPES
@@ -106,8 +107,10 @@ def implicit(task: Task) -> nv.Run:
 
 
 def holdout(task: Task) -> nv.Run:
-    prior = nv.Prior.learn(MODEL, task.data, key=task.key)
-    return deterministic.holdout(MODEL, prior, task.data)
+    def learn(share: float) -> nv.Prior:
+        return nv.Prior.learn(MODEL, task.data, key=task.key, share=share)
+
+    return holdouts.learnt_holdout(MODEL, task.data, task.key, learn)
 
 
 def uncompressed(task: Task) -> nv.Run:
@@ -154,7 +157,7 @@ BOUNDS = (
     Bound("l2", "L2 posterior", "isotropic", l2),
     Bound("dropout", "Dropout posterior, rate 0.1", "isotropic", dropout),
     Bound("implicit", "PAC-Bayes-kl", "implicit, on half", implicit),
-    Bound("holdout", "Holdout", "learnt on half", holdout),
+    Bound("fair-holdout", "Holdout", "none", holdout),
     Bound("plain", "Occam, d·b bits, linear form", "none", uncompressed),
     Bound("margin", "Margin, at the best γ", "at 0", best_margin),
     Bound("margin-median", "Margin, at the median γ", "at 0", median_margin),

@@ -15,7 +15,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import nonvacuous as nv
-from experiments import shared
+from experiments import holdouts, shared
 from experiments.compare_bounds.bounds import BOUNDS, MODEL, Bound, Task
 from experiments.shared import Outcome
 from nonvacuous.bounds.capacity import vc_dimension
@@ -40,7 +40,7 @@ class Line(NamedTuple):
 
 def certified(bound: Bound, task: Task) -> nv.Run:
     run = bound.make(task)
-    notes = {"test_error": shared.held_out_error(MODEL, run, task.test, task.key, passes=3)}
+    notes = {**run.notes, "test_error": shared.held_out_error(MODEL, run, task.test, task.key, passes=3)}
     if run.certificate.kind == "vote":
         errors = [nv.error_rate(MODEL, member, task.test) for member in run.networks]
         notes["members_test_error"] = float(np.mean(errors))
@@ -74,6 +74,7 @@ def page(outcomes: Mapping[str, Outcome]) -> list[str]:
     rows = [[true.name, true.prior, *true.cells(), *random.cells()] for true, random in pairs]
     members_error = outcomes["true/vote"].notes["members_test_error"]
     coded_bytes = outcomes["true/occam"].certificate.details["bytes"]
+    true_share, random_share = (outcomes[f"{labels}/fair-holdout"].notes["share"] for labels in LABELS)
     return [
         "# The bounds side by side",
         "Binary MNIST with 55,000 examples, and a 784-100-1 ReLU network without biases. Each bound holds "
@@ -83,6 +84,8 @@ def page(outcomes: Mapping[str, Outcome]) -> list[str]:
         shared.markdown(header, rows, text_columns=2),
         f"With true labels, the vote's members err on {members_error:.4f} of the test set on average, and "
         f"the entropy-coded network takes {coded_bytes:,} bytes.",
+        f"The holdout trains on {true_share:.0%} with true labels, and on {random_share:.0%} with random "
+        f"ones. {holdouts.METHOD}",
         "![The same on a logarithmic axis](figure.png)",
     ]
 

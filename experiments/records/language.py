@@ -31,6 +31,9 @@ BASE = "distilbert/distilgpt2"
 SEED = 0
 COMPARISONS = "comparisons.json"
 _HOLDOUT_RATE = 0.02
+_HOLDOUT_SHARES = np.arange(1, 20) / 20
+# The standard deviation of a document's excess, in the trial that chose the subspace.
+_SPREAD = 0.36
 
 
 def _queries(text: str) -> list[str]:
@@ -86,7 +89,7 @@ RECORDS = {
         length=32,
         dimensions=3328,
         steps=600,
-        # The file is sorted by intent, so the library finds that neighbouring queries are related.
+        # The file is sorted by the 77 intents, so the library finds that neighbouring queries are related.
         independent=True,
     ),
     # From the folder grade_school_math/data/ of openai/grade-school-math on GitHub.
@@ -146,11 +149,15 @@ def holdout(
     cache: str,
     progress: Progress,
 ) -> dict[str, float]:
-    """Train the same subspace without a prior, on half of the documents or on as many as the record read."""
+    """Train the same subspace without a prior, for as many steps, and bound its gain on other documents."""
     x, y = documents
     batch_size = run.notes["batch_size"]
-    size = min(record.steps * batch_size, len(y) // 2)
-    training, held_out = np.split(np.random.default_rng(SEED).permutation(len(y)), [size])
+    stated = run.certificate
+    order = np.random.default_rng(SEED).permutation(len(y))
+    share = fair_share(y[order], record.dimensions, math.log(stated.candidates / stated.delta))
+    # Documents that training has no time to read are of more use in the test.
+    size = min(int(share * len(y)), record.steps * batch_size)
+    training, held_out = np.split(order, [size])
     # As in the record, training cuts the longest quarter short.
     cut = int(np.quantile((y[training] >= 0).sum(axis=1), 0.75))
     epochs = round(record.steps * batch_size / size)
@@ -166,11 +173,23 @@ def holdout(
         progress=progress,
     )
     of_tuned = base.log_probabilities((x[held_out], y[held_out]), params, cache=cache, progress=progress)
-    stated = run.certificate
     bound = language_bounds.bernstein(
         of_tuned, of_base[held_out], y[held_out], math.log(stated.candidates), stated.delta
     )
     return {"trained_on": size, "tested_on": len(held_out), "bound": bound}
+
+
+def fair_share(y: Any, dimensions: int, nats: float) -> float:
+    """The share to train a holdout on, from the first documents' lengths alone. Pilots would take too long.
+
+    By Akaike's rule, fitting d parameters to m tokens costs d/2m nats on each new token. That is weighed
+    against the slack of Bernstein's inequality.
+    """
+    n = len(y)
+    length = np.mean(np.sum(y[: int(_HOLDOUT_SHARES[0] * n)] >= 0, axis=1))
+    overfitting = dimensions / (2 * length * _HOLDOUT_SHARES * n)
+    slack = _SPREAD * np.sqrt(2 * nats / ((1 - _HOLDOUT_SHARES) * n))
+    return float(_HOLDOUT_SHARES[np.argmin(overfitting + slack)])
 
 
 def on_the_test_set(tuned: TunedModel, texts: list[str], cache: str, progress: Progress) -> dict[str, float]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import nonvacuous as nv
-from experiments import shared
-from experiments.records.settings import RIVALS, Record
+from experiments import holdouts, shared
+from experiments.records.settings import Record
 from nonvacuous.bounds.rounding import rounded_up
 
 
@@ -44,7 +44,7 @@ class Result(NamedTuple):
     whole_draws: str
     cost: str
     rivals: Mapping[str, nv.Certificate]
-    holdout_bound: float | None
+    holdout_cell: str
 
     @property
     def figures(self) -> list[str]:
@@ -82,21 +82,23 @@ def _read_result(folder: Path, record: Record) -> Result:
     seed = notes.get("seed", 0)
     # The tables describe a run by its record, so this refuses one that was made with other settings.
     nv.is_finished(folder, record.settings(seed))
-    rivals = {}
-    for rival in RIVALS if record.rivals else ():
-        if nv.is_finished(folder / rival, record.rival_settings(rival, seed)):
-            rivals[rival] = nv.load_summary(folder / rival).certificate
+    rivals = {
+        rival: nv.load_summary(folder / rival)
+        for rival in record.rival_names
+        if nv.is_finished(folder / rival, record.rival_settings(rival, seed))
+    }
 
     with shared.reading(folder / "certificate.json"):
         whole_draws = "{error:.4f} ± {standard_error:.4f}".format(**notes["whole_draws"])
         test_error = f"{notes['test_error' if record.is_surrogate else 'snn_test_error']:.4f}"
         if record.task.startswith("cifar10") and notes["test_examples"] < _CIFAR_TEST_IMAGES:
             test_error += f" (first {notes['test_examples']:,} images)"
-    if "holdout" in rivals:
-        holdout_bound = rivals["holdout"].bound
-    else:
-        holdout_bound = notes.get("holdout_bound", certificate.holdout_bound)
-    return Result(record, certificate, test_error, whole_draws, shared.cost_of(folder), rivals, holdout_bound)
+        holdout = _shown(notes.get("holdout_bound"))
+        if "holdout" in rivals:
+            fair = rivals["holdout"]
+            holdout = f"{_shown(fair.certificate.bound)} ({fair.notes['share']:.0%})"
+    beside = {rival: summary.certificate for rival, summary in rivals.items()}
+    return Result(record, certificate, test_error, whole_draws, shared.cost_of(folder), beside, holdout)
 
 
 def page(results: Sequence[Result], ablation: Sequence[Result]) -> list[str]:
@@ -108,8 +110,8 @@ def page(results: Sequence[Result], ablation: Sequence[Result]) -> list[str]:
         name = result.record.name
         published = _PUBLISHED.get(name, Published())
         draw = result.rivals.get("single-draw")
-        ours = (result.certificate.bound, None if draw is None else draw.bound, result.holdout_bound)
-        bounds.append([name, f"{result.certificate.n:,}", *map(_shown, ours), published.bound])
+        ours = (_shown(result.certificate.bound), _shown(draw.bound if draw else None), result.holdout_cell)
+        bounds.append([name, f"{result.certificate.n:,}", *ours, published.bound])
         figures.append([name, *result.figures])
         settings.append([name, result.record.label, published.setting])
         costs.append([name, result.kl_by_layer, result.cost])
@@ -119,8 +121,9 @@ def page(results: Sequence[Result], ablation: Sequence[Result]) -> list[str]:
         "of our bounds holds alone with probability at least 96.5%. A record is of the stochastic network, "
         "but for trained-t600. † marks a published figure that we could not confirm in its source.",
         shared.markdown(["Task", "n", "Bound", "Single draw", "Holdout", "Published bound"], bounds),
-        "A holdout is of the same model: trained on a random half and tested on the other; or the learnt "
-        "prior's own network; or, for trained-t600, with the labels of its n inputs.",
+        f"A holdout is of the same model, trained in the ordinary way. {holdouts.METHOD} It is in brackets. "
+        "Beside a learnt prior it is at least the half that the model was tuned on. For trained-t600, the "
+        "holdout is of the same network, with the labels of its n inputs.",
         "## What the bounds are made of",
         "The error on the n examples is measured twice: by the certificate's trials, and by whole weight "
         "draws that Flax runs (± one standard error). For trained-t600 it is the disagreement, and the nats "

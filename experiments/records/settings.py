@@ -11,7 +11,6 @@ import nonvacuous as nv
 from experiments.records.spaces import IMAGE_ENCODERS, TEXT_ENCODERS, TUNED_ON_MNIST, member_of
 
 DELTA = 0.035
-RIVALS = ("single-draw", "holdout")
 
 
 class Checks(NamedTuple):
@@ -29,7 +28,7 @@ class Rivals(NamedTuple):
 
     Attributes:
         draws: How many the single draw is the best of.
-        rate: The learning rate of Adam, which trains the holdout's network on a random half of the examples.
+        rate: The learning rate of Adam, which trains the holdout's network.
         epochs: The length of that training.
     """
 
@@ -96,11 +95,19 @@ class Record:
         }
         return {"data": self.task, "seed": seed, "recipe": recipe}
 
+    @property
+    def rival_names(self) -> tuple[str, ...]:
+        """The certificates that are made beside it, in folders inside its own."""
+        if self.rivals is not None:
+            return ("single-draw", "holdout")
+        return ("holdout",) if self.prior_steps and not self.is_surrogate else ()
+
     def rival_settings(self, rival: str, seed: int) -> dict[str, Any]:
-        """What identifies the run of one of `RIVALS`, in a folder inside the record's."""
-        assert self.rivals is not None
+        """What identifies the run of one of `rival_names`."""
         settings = self.settings(seed)
-        settings["recipe"].update(self.rivals._asdict(), name=f"{self.name}, {rival}")
+        settings["recipe"].update(self.rivals._asdict() if self.rivals else {}, name=f"{self.name}, {rival}")
+        if rival == "holdout":
+            settings["recipe"]["split"] = "fair"
         return settings
 
 

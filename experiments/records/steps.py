@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 import nonvacuous as nv
-from experiments import shared
+from experiments import holdouts, shared
 from experiments.records import tasks
-from experiments.records.settings import DELTA, RIVALS, Checks, Record, Rivals
+from experiments.records.settings import DELTA, Checks, Record, Rivals
 from experiments.records.tasks import Data, Folders
-from experiments.records.tuning import learnt_prior, tuned
+from experiments.records.tuning import learnt_holdout, learnt_prior, tuned
 from nonvacuous import deterministic
 from nonvacuous.bounds.relaxations import catoni_at
 from nonvacuous.progress import Progress
@@ -176,21 +176,27 @@ def trained_record(
 def holdout(
     model: nn.Module, prior: nv.Prior, data: Data, key: jax.Array, rivals: Rivals, batch_size: int
 ) -> nv.Run:
-    """Train the model in the ordinary way on a random half of the examples, and certify it on the other."""
-    order = np.random.default_rng(0).permutation(len(data.y))
-    training, held_out = map(data.take, np.array_split(order, 2))
-    steps = rivals.epochs * math.ceil(len(training.y) / batch_size)
-    optimizer = nv.cosine_adam(steps, rivals.rate)
-    weights, _ = nv.train(
-        model, prior, training, key=key, optimizer=optimizer, epochs=rivals.epochs, batch_size=batch_size
-    )
-    trained = nv.Prior.declared(
-        weights,
-        frozen="backbone" if prior.frozen else (),
-        candidates=prior.member or prior.candidates,
-        pretrained=prior.pretrained,
-    )
-    return deterministic.holdout(model, trained, held_out, delta=DELTA)
+    """Train the model in the ordinary way on a fair share of the examples, and certify it on the rest."""
+
+    def train(rows: holdouts.Rows) -> nv.Prior:
+        optimizer = nv.cosine_adam(rivals.epochs * math.ceil(len(rows) / batch_size), rivals.rate)
+        weights, _ = nv.train(
+            model,
+            prior,
+            data.take(rows),
+            key=key,
+            optimizer=optimizer,
+            epochs=rivals.epochs,
+            batch_size=batch_size,
+        )
+        return nv.Prior.declared(
+            weights,
+            frozen="backbone" if prior.frozen else (),
+            candidates=prior.member or prior.candidates,
+            pretrained=prior.pretrained,
+        )
+
+    return holdouts.fair_holdout(model, data, train)
 
 
 def confirmed(
@@ -242,19 +248,19 @@ def save_rival(
 ) -> None:
     """Make the single draw or the holdout of the record that is saved in the folder's parent."""
     key = jax.random.key(seed)
-    setup = set_up(record, key, folders, progress)
-    run = nv.load(folder.parent, backbone=setup.backbone)
+    model, prior, data, _, backbone = set_up(record, key, folders, progress)
 
     def make(checkpoint: Path) -> nv.Run:
-        assert record.rivals is not None
+        if record.rivals is None:
+            return learnt_holdout(model, data, prior, record.prior_steps, progress)
         if rival == "holdout":
-            return holdout(setup.model, run.prior, setup.data, key, record.rivals, record.batch_size)
-        draws = record.rivals.draws
+            return holdout(model, prior, data, key, record.rivals, record.batch_size)
+        run = nv.load(folder.parent, backbone=backbone)
         return deterministic.single_draw(
-            setup.model, run.prior, run.posterior, setup.data, key=key, draws=draws
+            model, run.prior, run.posterior, data, key=key, draws=record.rivals.draws
         )
 
-    nv.resumable_run(folder, record.rival_settings(rival, seed), make, backbone=setup.backbone)
+    nv.resumable_run(folder, record.rival_settings(rival, seed), make, backbone=backbone)
 
 
 def jobs(records: Iterable[Record], out: Path, seed: int, folders: Folders) -> list[shared.LongJob]:
@@ -265,7 +271,7 @@ def jobs(records: Iterable[Record], out: Path, seed: int, folders: Folders) -> l
         folder = out / record.name
         make = functools.partial(save_record, record, seed, folders)
         found.append(shared.LongJob(title, folder, record.settings(seed), make))
-        for rival in RIVALS if record.rivals else ():
+        for rival in record.rival_names:
             settings = record.rival_settings(rival, seed)
             make = functools.partial(save_rival, record, rival, seed, folders)
             found.append(shared.LongJob(f"{title}, {rival}", folder / rival, settings, make))

@@ -9,12 +9,14 @@ import jax
 import numpy as np
 
 import nonvacuous as nv
+from experiments import holdouts
 from experiments.records.tasks import Data
 from nonvacuous.progress import Progress
 from nonvacuous.variants import Distortion
 
 # Tuning is free only on the prior's rows, so every seed keeps the split that it was done on.
 _SPLIT_SEED = 0
+_PRIOR_SHARE = 0.5
 _LOG_VARIANCES = (-18, -16, -14, -12, -10)
 _DRAWS = 4
 # The pilot network learns from this share of the prior's rows, for a sixth of the steps.
@@ -43,7 +45,7 @@ def tuned(
         validation: Examples outside `data` to judge by, or None for an inner split of the prior's rows.
     """
     key = jax.random.key(_SPLIT_SEED)
-    bound_rows = nv.Prior.learn(model, data, key=key, steps=0, decay=1).bound_rows(data)
+    bound_rows = nv.Prior.learn(model, data, key=key, share=_PRIOR_SHARE, steps=0, decay=1).bound_rows(data)
     n = len(bound_rows)
     own = data.take(np.setdiff1d(np.arange(len(data.y)), bound_rows))
     pilot = nv.Prior.learn(
@@ -93,6 +95,7 @@ def learnt_prior(
         model,
         data,
         key=jax.random.key(_SPLIT_SEED),
+        share=_PRIOR_SHARE,
         start=start,
         steps=steps,
         augment=Distortion(),
@@ -100,3 +103,22 @@ def learnt_prior(
         checkpoint=checkpoint,
         progress=progress,
     )
+
+
+def learnt_holdout(model: nn.Module, data: Data, start: nv.Prior, steps: int, progress: Progress) -> nv.Run:
+    """A holdout whose network is trained as the learnt prior is, but on a fair share of the rows."""
+    key = jax.random.key(_SPLIT_SEED)
+
+    def learn(share: float) -> nv.Prior:
+        return nv.Prior.learn(
+            model,
+            data,
+            key=key,
+            share=share,
+            start=start,
+            steps=steps // _PILOT_SHORTER_BY if share in holdouts.PILOT_SHARES else steps,
+            augment=Distortion(),
+            progress=progress,
+        )
+
+    return holdouts.learnt_holdout(model, data, key, learn, min_share=_PRIOR_SHARE)

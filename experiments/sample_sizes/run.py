@@ -16,7 +16,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import nonvacuous as nv
-from experiments import shared
+from experiments import holdouts, shared
 from experiments.records import steps, tasks
 from experiments.records.settings import DELTA, DINOV2, Rivals
 from experiments.records.spaces import TEXT_ENCODERS
@@ -83,17 +83,19 @@ def page(outcomes: Mapping[str, Outcome]) -> list[str]:
     paragraphs = [
         "# The bounds by the number of examples",
         "Each row takes so many random training examples. PAC-Bayes trains and bounds on them all, under a "
-        "data-free prior. The holdout trains on half, and takes the exact binomial limit on the other half. "
+        "data-free prior. The holdout trains on a part, and takes the exact binomial limit on the rest. "
+        f"{holdouts.METHOD} "
         "Both pay for the encoder's search space, and each holds alone with probability at least 96.5%.",
         "![Both bounds against the number of examples](figure.png)",
     ]
-    header = ["Examples", "PAC-Bayes bound", "Its error", "KL", "Holdout bound", "Its error"]
+    header = ["Examples", "PAC-Bayes bound", "Its error", "KL", "Holdout bound", "Its error", "Its share"]
     for task in TASKS:
         rows = []
         for size in task.sizes:
             pac_bayes = outcomes[f"{task.name}/{size}-pac-bayes"].certificate
-            holdout = outcomes[f"{task.name}/{size}-holdout"].certificate
-            rows.append([f"{size:,}", *cells(pac_bayes), f"{rounded_up(pac_bayes.kl, 0):,}", *cells(holdout)])
+            holdout, notes = outcomes[f"{task.name}/{size}-holdout"]
+            kl = f"{rounded_up(pac_bayes.kl, 0):,}"
+            rows.append([f"{size:,}", *cells(pac_bayes), kl, *cells(holdout), f"{notes['share']:.0%}"])
         paragraphs += [f"## {task.title}", shared.markdown(header, rows, text_columns=0)]
     return paragraphs
 
@@ -123,6 +125,8 @@ def main() -> None:
     for task in TASKS:
         for size, kind in itertools.product(task.sizes, KINDS):
             recipe = {"name": kind, "size": size, "steps": STEPS}
+            if kind == "holdout":
+                recipe["split"] = "fair"
             settings = {"data": task.name, "seed": options.seed, "recipe": recipe}
             make = functools.partial(certified, task, size, kind, options.seed, folders)
             jobs[f"{task.name}/{size}-{kind}"] = shared.ShortJob(settings, make)

@@ -12,7 +12,7 @@ from scipy.stats import chisquare
 
 import nonvacuous as nv
 from nonvacuous import finetuning
-from nonvacuous.pretrained import TunedModel, language_model
+from nonvacuous.pretrained import TunedModel, gpt2, language_model
 from nonvacuous.report import report_page
 from tests.support import ROOT, hub_encoder, true_bernstein_bound
 
@@ -70,6 +70,14 @@ def test_distilgpt2_computes_what_transformers_does():
     assert base.config.eos_token_id not in base.tokens(["a <|endoftext|> b"])[0]
     with pytest.raises(nv.InputError, match="valid Unicode"):
         base.documents(["a\ud800"])
+
+
+@pytest.mark.parametrize("words_at_once", [1, 5, 8])
+def test_the_vocabulary_may_be_scored_in_blocks_of_any_size(base, monkeypatch, words_at_once):
+    monkeypatch.setattr(gpt2, "_WORDS_AT_ONCE", words_at_once)
+    x, labels = np.random.default_rng(0).integers(16, size=(2, 8, 20))
+    whole = np.take_along_axis(log_softmax(np.float64(base(x)), axis=2), labels[..., None], 2)[..., 0]
+    np.testing.assert_allclose(gpt2.log_probabilities(base.config, base.params, x, labels), whole, atol=1e-5)
 
 
 def test_no_text_is_dropped_and_only_a_whole_one_ends(base):
