@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 import nonvacuous as nv
 from nonvacuous import deterministic, risks
-from nonvacuous.proof.split import prior_rows
 
 METHOD = (
     "Its share of the examples for training is chosen beforehand, from 40% to 95%, by two pilot networks "
@@ -105,8 +104,14 @@ def learnt_holdout(
 
 def judged_rows(key: jax.Array, n: int) -> Rows:
     """The rows to judge the pilots on, if the library splits n rows by this key."""
-    seen, read = (prior_rows(key, n, share) for share in _JUDGED)
-    return np.setdiff1d(read, seen)
+    # The split does not depend on what the rows hold.
+    blank = (np.zeros((n, 1)), np.arange(n) % 2)
+
+    def left_by(share: float) -> Rows:
+        untrained = nv.Prior.learn(nv.MLP(()), blank, key=key, share=share, steps=0, decay=1)
+        return untrained.bound_rows(blank)
+
+    return np.setdiff1d(*map(left_by, _JUDGED))
 
 
 def best_share(pilot_losses: list[float], n: int, candidates: int = 1) -> float:

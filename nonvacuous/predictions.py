@@ -14,6 +14,7 @@ import numpy as np
 from nonvacuous.checks.outputs import check_outputs
 from nonvacuous.core.chunks import chunk_shape, even_share, rows_at_once
 from nonvacuous.core.errors import InputError, check_count
+from nonvacuous.core.programs import convolves
 from nonvacuous.core.randomness import stream
 from nonvacuous.core.tracing import holds_tracers
 from nonvacuous.core.trees import Params, check_weights
@@ -169,7 +170,7 @@ def _sampled_logits(
 ) -> jax.Array:
     """Each example's logits under weights of its own, from the key's stream number `index`."""
     key = jax.random.fold_in(key, index)
-    if not (jax.export.is_symbolic_dim(row_count(x)) and sampler.network.convolves):
+    if not (jax.export.is_symbolic_dim(row_count(x)) and convolves(sampler.network.program)):
         return sampler.independent(posterior, x, key, 1)[0]
 
     def one_example(example_and_key: tuple[Any, jax.Array]) -> jax.Array:

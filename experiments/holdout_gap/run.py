@@ -10,16 +10,14 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
+import pandas as pd
+
 import nonvacuous as nv
 from experiments import holdouts, shared
 from nonvacuous.bounds.rounding import rounded_up
-from nonvacuous.models.registry import rebuild
 from nonvacuous.recipes import table_warnings
-from nonvacuous.runs.schema import Layout
-from nonvacuous.tables.certifying import trained_run
-from nonvacuous.tables.options import Options
-from nonvacuous.tables.preparation import prepare_file
-from nonvacuous.tables.reading import Reading
+from nonvacuous.sklearn import CertifiedClassifier
 
 
 class Table(NamedTuple):
@@ -28,45 +26,47 @@ class Table(NamedTuple):
     name: str
     file: str
     repository: str
+    has_header: bool = False
     missing: tuple[str, ...] = ()
 
 
 TABLES = (
     Table("Adult", "adult-train.csv", "jbrownlee/Datasets"),
-    Table("Telco", "Telco-Customer-Churn.csv", "IBM/telco-customer-churn-on-icp4d"),
-    Table("Bank", "bank-additional.csv", "GuruDoreswamy/ML101_Training", missing=("pdays=999",)),
+    Table("Telco", "Telco-Customer-Churn.csv", "IBM/telco-customer-churn-on-icp4d", has_header=True),
+    Table(
+        "Bank", "bank-additional.csv", "GuruDoreswamy/ML101_Training", has_header=True, missing=("pdays=999",)
+    ),
     Table("Pima", "pima-indians-diabetes.csv", "jbrownlee/Datasets"),
-    Table("Heart", "processed.cleveland.data", "EyedBread/naive-bayes"),
+    Table("Heart", "processed.cleveland.data", "EyedBread/naive-bayes", has_header=True),
     Table("Wine quality", "winequality-white.csv", "jbrownlee/Datasets"),
 )
 
 
-def certified(path: Path, missing: tuple[str, ...], folder: Path, *options: str) -> nv.Certificate:
-    command = [sys.executable, "-m", "nonvacuous", "certify", str(path), "--out", str(folder), *options]
+def certified(path: Path, missing: tuple[str, ...], folder: Path) -> nv.Certificate:
+    command = [sys.executable, "-m", "nonvacuous", "certify", str(path), "--out", str(folder)]
     command += [f"--missing={code}" for code in missing]
     if subprocess.call(command):
         raise nv.NonvacuousError(f"{path} was not certified.")
     return nv.load_summary(folder).certificate
 
 
-def fair_share(path: Path, missing: tuple[str, ...]) -> float:
-    """The share of the rows that a holdout should train on. The pilots' own certificates are not read."""
-    losses = []
-    for share in holdouts.PILOT_SHARES:
-        options = Options(holdout=True, prior_share=share)
-        table = prepare_file(path, Layout(), Reading(missing=missing), options)
-        pilot = trained_run(table, options)
-        x, y = table.examples
-        rows = holdouts.judged_rows(options.key, len(y))
-        model = rebuild(pilot.certificate.model or {}, x.shape[1:], pilot.params)
-        losses.append(nv.error_rate(model, pilot.params, (x[rows], y[rows])))
-    return holdouts.best_share(losses, len(y))
+def fair_holdout(table: Table, path: Path) -> tuple[float, float]:
+    """A holdout's bound, and the share that it trains on. The pilots' own certificates are not read."""
+    frame = pd.read_csv(path, sep=None, engine="python", header=0 if table.has_header else None)
+    x, y = frame.iloc[:, :-1], frame.iloc[:, -1]
+
+    def fitted(share: float) -> CertifiedClassifier:
+        return CertifiedClassifier(prior_share=share, missing=table.missing, allow_drift=True).fit(x, y)
+
+    rows = holdouts.judged_rows(jax.random.key(0), len(y))
+    losses = [1 - fitted(share).score(x.iloc[rows], y.iloc[rows]) for share in holdouts.PILOT_SHARES]
+    share = holdouts.best_share(losses, len(y))
+    return fitted(share).certificate_.bound, share
 
 
 def row(table: Table, path: Path, out: Path) -> list[str]:
     stated = certified(path, table.missing, out / path.stem)
-    share = fair_share(path, table.missing)
-    fair = certified(path, table.missing, out / f"{path.stem}-holdout", "--holdout", f"--prior-share={share}")
+    fair, share = fair_holdout(table, path)
     holdout = stated.holdout_bound or 0
     hidden = ", ".join(map(str, (stated.model or {})["hidden"]))
     return [
@@ -75,7 +75,7 @@ def row(table: Table, path: Path, out: Path) -> list[str]:
         _percent(stated.bound),
         _percent(holdout),
         _percent(stated.bound - holdout),
-        f"{_percent(fair.bound)} ({share:.0%})",
+        f"{_percent(fair)} ({share:.0%})",
         _percent(stated.guessing_error or 0),
         hidden or "none",
     ]
@@ -108,7 +108,7 @@ def main() -> None:
         "defaults, seed 0 and δ = 0.035. The figures are percentages. The holdout bound is that of the same "
         "run's prior, which is learnt on half. Each bound holds alone.",
         shared.markdown(header, rows),
-        f"The fair holdout is another run, with `--holdout`. {holdouts.METHOD} It is in brackets.",
+        f"The fair holdout is `CertifiedClassifier`'s. {holdouts.METHOD} It is in brackets.",
         *stopped,
         "Bank is read with `--missing pdays=999`, which is its code for no earlier contact. "
         "Telco is IBM's simulated sample. The others are from the UCI Machine Learning Repository.",

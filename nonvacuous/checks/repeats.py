@@ -26,6 +26,8 @@ _MIN_COPIES = 3
 _MIN_SHARE = 0.02
 # Where more of the plausible rows than this occur, they are bound to recur.
 _MAX_OCCUPANCY = 0.25
+# Rows that are each rarer than this cannot together hide copies from the test by halves.
+_COMMON_SHARE = 1 / _TIMES_HALVES
 
 
 def running_hashes(x: Features) -> NDArray[np.uint64]:
@@ -37,15 +39,25 @@ def running_hashes(x: Features) -> NDArray[np.uint64]:
 
 
 def copy_count(x: Features, labels: Labels, groups: Groups, running: NDArray[np.uint64]) -> int:
-    """How many rows repeat an earlier one, or 0 if chance explains them. Those within one group may repeat.
-
-    Fewer than √n copies move an error by less than its sampling noise, and are passed over.
-    """
+    """How many rows repeat an earlier one, or 0 if chance explains them. Rows in one group may repeat."""
     hashes = running[:, -1]
     # A row of zeros stands for an example without features, of which there may well be many.
     kept = np.flatnonzero(hashes)
     if groups is not None:
         kept = first_of_each(hashes + groups.astype(np.uint64), kept)
+    while True:
+        count = _copies_among(x, labels, running, kept)
+        # A very common row makes chance look large, which would hide the copies of all the others.
+        _, values, counts = np.unique(hashes[kept], return_inverse=True, return_counts=True)
+        is_common = counts[values] > _COMMON_SHARE * len(kept)
+        if count or not is_common.any():
+            return count
+        kept = kept[~is_common]
+
+
+def _copies_among(x: Features, labels: Labels, running: NDArray[np.uint64], kept: Indices) -> int:
+    """The same among these rows. Fewer than √n copies move an error by less than its noise, and give 0."""
+    hashes = running[:, -1]
     distinct = first_of_each(hashes, kept)
     strata = labels.classes if labels.by_class else np.zeros(len(hashes), int)
     sizes = np.bincount(strata)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
-from nonvacuous.core.programs import equations
+from nonvacuous.core.programs import activations, equations
 
 if TYPE_CHECKING:
     from nonvacuous.proof.network import Network
@@ -20,6 +20,8 @@ ACCELERATOR_FLOATS = 1 << 27
 _MAX_PASSES_AT_ONCE = 32
 # A frozen part is slow to run for a few trials, so a model that is mostly one may hold so many times more.
 _FROZEN_BUDGETS = 8
+# A chunk's activations may always take this many times the memory of the weights.
+_ACTIVATIONS_PER_WEIGHT = 3
 
 
 class ChunkShape(NamedTuple):
@@ -37,9 +39,9 @@ def chunk_shape(
     prior = posterior.prior
     budget = _budget(platform)
     noise = sum(math.prod(shape) for shape in sampler.noise_shapes(posterior))
-    floats = network.activations + 2 * noise
+    floats = activations(network.program) + 2 * noise
     # What no drawn weight affects is computed once for a row, and serves all its passes.
-    per_row = network.fixed_activations(prior.free)
+    per_row = activations(network.fixed_part(prior.free))
     per_trial = floats - per_row
 
     leaves = jax.tree.leaves(prior.mean)
@@ -60,7 +62,17 @@ def chunk_shape(
 
 def rows_at_once(network: Network, platform: str) -> int:
     """How many examples' features and activations fit the platform's budget."""
-    return network.rows_within(_budget(platform))
+    return rows_within(network, _budget(platform))
+
+
+def rows_within(network: Network, floats: int) -> int:
+    """How many examples to run at once, if their activations may take `floats` numbers.
+
+    A large network gets more than that, or it would spend its time reading its weights.
+    """
+    weights = sum(each.aval.size for each in network.program.jaxpr.invars[: network.parameters])
+    budget = max(floats, _ACTIVATIONS_PER_WEIGHT * weights)
+    return max(1, budget // max(1, activations(network.program), network.features))
 
 
 def even_share(total: int, maximum: int) -> int:

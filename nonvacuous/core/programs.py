@@ -1,5 +1,6 @@
 """Walking and interpreting traced JAX programs (jaxprs)."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,20 @@ def constants(program: Any) -> list[Any]:
     literals = [operand.val for operand in operands if isinstance(operand, Literal)]
     arrays = [value for each in _programs(program) for value in getattr(each, "consts", ())]
     return literals + arrays
+
+
+def intermediates(program: Any) -> list[Any]:
+    """The shape and type of every value that a program computes."""
+    return [variable.aval for equation in equations(program) for variable in equation.outvars]
+
+
+def activations(program: Any) -> int:
+    """How many numbers a program computes."""
+    return sum(math.prod(getattr(value, "shape", ())) for value in intermediates(program))
+
+
+def convolves(program: Any) -> bool:
+    return any(each.primitive.name == "conv_general_dilated" for each in equations(program))
 
 
 def has_derivative_rule(equation: JaxprEqn) -> bool:

@@ -6,7 +6,6 @@ refused if it gives other logits when it runs as its user runs it, on a batch.
 
 import contextlib
 import functools
-import math
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from numpy.typing import NDArray
 from nonvacuous.checks.outputs import check_logits, check_outputs, model_errors_explained
 from nonvacuous.core.errors import InputError, first_line
 from nonvacuous.core.identity import Identity, shapes_of
-from nonvacuous.core.programs import bind, constants, equations, has_derivative_rule, interpret
+from nonvacuous.core.programs import bind, constants, equations, has_derivative_rule, intermediates, interpret
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.adapters import Model, as_apply, draws_its_own_noise, holds_weights, module_of
 from nonvacuous.inputs.examples import Data, Examples, checked_data
@@ -41,8 +40,6 @@ _HIGHEST = (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST)
 # The size of the batch on which a model is compared with its trace.
 _TEST_ROWS = 7
 _MAX_TEST_LOGITS = 1 << 24
-# A chunk's activations may always take this many times the memory of the weights.
-_ACTIVATIONS_PER_WEIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -128,41 +125,11 @@ class Network:
         types = [jax.typeof(value) for value in constants(self.program)]
         return any(each.size > 1 and jnp.issubdtype(each.dtype, jnp.floating) for each in types)
 
-    # What it costs to run. These only set the size of a chunk.
-
-    @property
-    def convolves(self) -> bool:
-        return any(each.primitive.name == "conv_general_dilated" for each in equations(self.program))
-
-    @property
-    def activations(self) -> int:
-        """How many numbers one example's forward pass produces."""
-        return _size(_results(self.program))
-
-    def fixed_activations(self, free: Collection[int]) -> int:
-        """How many activations depend on no `free` leaf, and so are computed once for all the trials."""
+    def fixed_part(self, free: Collection[int]) -> Any:
+        """The equations that depend on no `free` leaf, and so are computed once for all the trials."""
         jaxpr = self.program.jaxpr
         drawn = Graph(jaxpr, free).random
-        fixed = [equation for equation in jaxpr.eqns if drawn.isdisjoint(equation.outvars)]
-        return _size(_results(jaxpr.replace(eqns=fixed)))
-
-    def rows_within(self, floats: int) -> int:
-        """How many examples to run at once, if their activations may take `floats` numbers.
-
-        A large network gets more than that, or it would spend its time reading its weights.
-        """
-        weights = sum(each.aval.size for each in self.program.jaxpr.invars[: self.parameters])
-        budget = max(floats, _ACTIVATIONS_PER_WEIGHT * weights)
-        return max(1, budget // max(1, self.activations, self.features))
-
-
-def _results(program: Any) -> list[Any]:
-    """The shape and type of every value that a program computes."""
-    return [variable.aval for equation in equations(program) for variable in equation.outvars]
-
-
-def _size(results: Sequence[Any]) -> int:
-    return sum(math.prod(getattr(result, "shape", ())) for result in results)
+        return jaxpr.replace(eqns=[equation for equation in jaxpr.eqns if drawn.isdisjoint(equation.outvars)])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -288,7 +255,7 @@ def check_network(model: Model, prior: Prior, params: Params, network: Network, 
 
     # Each output has a scale of its own, or one class masked by −1e9 would excuse all the others.
     scale = np.median(np.abs(np.where(np.isfinite(mapped), mapped, 0)), axis=0)
-    dtypes = [getattr(result, "dtype", None) for result in _results(network.program)]
+    dtypes = [getattr(result, "dtype", None) for result in intermediates(network.program)]
     tolerance = 0.1 if any(dtype in (jnp.bfloat16, jnp.float16) for dtype in dtypes) else 1e-3
     if not np.allclose(others, mapped, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
         raise InputError(

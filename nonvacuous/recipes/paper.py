@@ -23,7 +23,7 @@ from nonvacuous.recipes.columns import Column
 from nonvacuous.training.basis import Eigenbasis
 from nonvacuous.training.fit import cosine_adam
 from nonvacuous.training.method import Method
-from nonvacuous.training.sgd import PAPER_BATCH_SIZE, PAPER_SGD
+from nonvacuous.training.sgd import PAPER_BATCH_SIZE, PAPER_MOMENTUM, PAPER_SGD
 
 Optimizer = Literal["adam", "rmsprop", "rmsprop-early", "rmsprop-constant"]
 
@@ -142,7 +142,7 @@ class Recipe:
         if self.sgd_rate is None:
             return PAPER_SGD
         steps = max(1, self.sgd_epochs * rows // PAPER_BATCH_SIZE)
-        return optax.sgd(optax.cosine_decay_schedule(self.sgd_rate, steps), momentum=0.9)
+        return optax.sgd(optax.cosine_decay_schedule(self.sgd_rate, steps), momentum=PAPER_MOMENTUM)
 
     def transformation(self) -> optax.GradientTransformation:
         """`fit`'s `optimizer=`."""

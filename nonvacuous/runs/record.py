@@ -228,11 +228,23 @@ def certificate_of(
     if risk is not None:
         risk = checked_risk(risk).like(stored_risk)
         if risk.describe() != stored_risk.describe():
-            raise InputError(f"{path} is about the risk {stored_risk.describe()}, not {risk.describe()}.")
+            raise InputError(
+                f"{path} is about another risk: {_difference(stored_risk.describe(), risk.describe())}."
+            )
     kind = _kind_of(path, stated, kind)
     parts = Parts(kind, _inequality_of(path, stated, kind, inequality), risk or stored_risk, stated.unit)
     with reading(path / CERTIFICATE):
         return Certificate(**vars(stated), parts=parts)
+
+
+def _difference(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    """Say in what two risks' descriptions differ. Their range comes last, as it follows from the rest."""
+    keys = sorted({**stored, **given}, key=lambda key: key in ("maximum", "minimum"))
+    key = next(key for key in keys if stored.get(key) != given.get(key))
+    ours, theirs = stored.get(key), given.get(key)
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        return _difference(ours, theirs)
+    return f"its {key} is {ours!r}, not {theirs!r}"
 
 
 def _kind_of(path: Path, stated: Figures, own: Kind | None) -> Kind:

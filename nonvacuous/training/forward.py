@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from nonvacuous.core.convolutions import trained_convolutions
 from nonvacuous.core.errors import check_choice
+from nonvacuous.core.programs import activations, convolves
 from nonvacuous.inputs.features import Batch, row_count
 from nonvacuous.proof.dense import DenseLayer, Graph
 from nonvacuous.proof.network import Network
@@ -137,10 +138,10 @@ def _rows_per_draw(sampler: Sampler, prior: Prior) -> int | None:
     local = {leaf for layer in sampler.local for leaf in layer.slot.leaves}
     drawn = [leaves[position] for position in prior.free if position not in local]
     # A convolution with a kernel for each draw is a grouped one, which is far slower.
-    if network.convolves or not any(leaf.ndim > 1 for leaf in drawn):
+    if convolves(network.program) or not any(leaf.ndim > 1 for leaf in drawn):
         return None
     drawn_weights = sum(leaf.size for leaf in drawn)
-    affordable = math.ceil(_ACTIVATIONS_PER_DRAWN_WEIGHT * drawn_weights / network.activations)
+    affordable = math.ceil(_ACTIVATIONS_PER_DRAWN_WEIGHT * drawn_weights / activations(network.program))
     return max(_MIN_ROWS_PER_DRAW, affordable)
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from nonvacuous.core.devices import to_host, with_keys_of
 from nonvacuous.core.errors import DivergenceError, InputError
 from nonvacuous.core.files import Folder
+from nonvacuous.core.programs import activations, convolves
 from nonvacuous.inputs.examples import Rows
 from nonvacuous.inputs.features import is_in_memory, row_bytes
 from nonvacuous.progress import Progress, Update, check_progress
@@ -171,9 +172,9 @@ class _Runner:
         self._key = job.devices.replicate(job.key)
         self._resident = job.devices.replicate(resident)
         # Inside a compiled loop, XLA's CPU kernels for a convolution's gradient are many times slower.
-        convolves = job.data.network.convolves and not job.by_patches
-        self._one_step_a_call = convolves and job.devices.platform == "cpu"
-        affordable = _MAX_ACTIVATIONS_AT_ONCE // (max(1, job.data.network.activations) * job.batches.size)
+        program = job.data.network.program
+        self._one_step_a_call = convolves(program) and not job.by_patches and job.devices.platform == "cpu"
+        affordable = _MAX_ACTIVATIONS_AT_ONCE // (max(1, activations(program)) * job.batches.size)
         self._length = min(self._steps_at_once(), max(1, affordable))
 
     def _steps_at_once(self) -> int:

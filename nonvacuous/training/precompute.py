@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from nonvacuous.core.chunks import rows_within
 from nonvacuous.core.programs import bind, equations, interpret
 from nonvacuous.core.trees import Params
 from nonvacuous.inputs.examples import Examples
@@ -84,7 +85,7 @@ def on_precomputed_features(network: Network, prior: Prior, examples: Examples) 
     if cut is None:
         return network, examples
     compute = functools.partial(_features, network, cut.kept, jax.tree.leaves(prior.mean))
-    kept = _for_all_rows(compute, examples.x, network.rows_within(_FEATURE_FLOATS_AT_ONCE))
+    kept = _for_all_rows(compute, examples.x, rows_within(network, _FEATURE_FLOATS_AT_ONCE))
     if not all(np.isfinite(each).all() for each in kept):
         return network, examples
     x = kept[0] if len(kept) == 1 else kept

@@ -35,7 +35,8 @@ class _PaperSGD(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         return "optax.sgd(0.01, momentum=0.9)"
 
 
-PAPER_SGD = _PaperSGD(*optax.sgd(0.01, momentum=0.9))
+PAPER_MOMENTUM = 0.9
+PAPER_SGD = _PaperSGD(*optax.sgd(0.01, momentum=PAPER_MOMENTUM))
 PAPER_BATCH_SIZE = 100
 
 

@@ -254,6 +254,14 @@ def test_a_few_copies_are_many_for_a_rare_class(noise, words):
     assert words in seen(x[order], rows[order] < 13, by_class=True)
 
 
+@pytest.mark.parametrize("common", [[600], [400, 400, 400], [4000, 600]])
+def test_very_common_rows_hide_no_copies_of_the_others(common):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300 + len(common), 8))
+    rows = rng.permutation(np.repeat(np.arange(len(x)), [4] * 300 + common))
+    assert "repeat the features" in seen(*by_first_column(x[rows]))
+
+
 def test_the_error_without_relatives_is_that_of_a_brute_force_search():
     rng = np.random.default_rng(0)
     x, y, who = subjects(rng, rng.normal(size=(100, 10)), 0.5)

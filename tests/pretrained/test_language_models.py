@@ -199,6 +199,9 @@ def test_a_run_is_saved_without_its_base_and_verified_by_the_whole_model(tuned, 
     assert loaded.generate("a", key=KEY) == tuned.generate("a", key=KEY)
     assert nv.verify(tmp_path, model=base.model, data=documents, risk=loaded.risk, backbone=base.params)
     assert "compared with gpt2" in report_page(tmp_path)
+    other = nv.risks.excess(nv.risks.log_loss(0.3), over=base)
+    with pytest.raises(nv.InputError, match=f"its smoothing is {tuned.smoothing}, not 0.3"):
+        nv.verify(tmp_path, model=base.model, data=documents, risk=other, backbone=base.params)
 
 
 @pytest.mark.parametrize("stage", ["Scoring the base", "PAC-Bayes training", "Scoring the tuned model"])

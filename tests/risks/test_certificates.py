@@ -303,7 +303,7 @@ def test_verify_asks_for_what_a_folder_cannot_hold(tmp_path):
     )
     assert "Error" in failed(other)
     assert "or risk that was passed" in str(other)
-    with pytest.raises(nv.InputError, match="is about the risk"):
+    with pytest.raises(nv.InputError, match="another risk: its name is 'hinge loss', not 'cost'"):
         verified(risk=COST, groups=GROUPS)
 
 
