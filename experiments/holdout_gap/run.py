@@ -74,15 +74,15 @@ def row(table: Table, path: Path, out: Path) -> list[str]:
         f"{stated.n:,}",
         _percent(stated.bound),
         _percent(holdout),
-        _percent(stated.bound - holdout),
+        f"{100 * (stated.bound - holdout):.2f}",
         f"{_percent(fair)} ({share:.0%})",
-        _percent(stated.guessing_error or 0),
+        f"{100 * (stated.guessing_error or 0):.2f}",
         hidden or "none",
     ]
 
 
-def _percent(share: float) -> str:
-    return f"{rounded_up(100 * share, 2)}"
+def _percent(bound: float) -> str:
+    return f"{rounded_up(100 * bound, 2)}"
 
 
 def main() -> None:
@@ -108,7 +108,8 @@ def main() -> None:
         "defaults, seed 0 and δ = 0.035. The figures are percentages. The holdout bound is that of the same "
         "run's prior, which is learnt on half. Each bound holds alone.",
         shared.markdown(header, rows),
-        f"The fair holdout is `CertifiedClassifier`'s. {holdouts.METHOD} It is in brackets.",
+        f"The fair holdout is `CertifiedClassifier`'s. {holdouts.METHOD} It is in brackets. "
+        "On a small table the pilots' errors are noisy, so it can come out above the holdout on half.",
         *stopped,
         "Bank is read with `--missing pdays=999`, which is its code for no earlier contact. "
         "Telco is IBM's simulated sample. The others are from the UCI Machine Learning Repository.",
