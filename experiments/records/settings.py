@@ -30,11 +30,13 @@ class Rivals(NamedTuple):
         draws: How many the single draw is the best of.
         rate: The learning rate of Adam, which trains the holdout's network.
         epochs: The length of that training.
+        on_half: Whether it trains on half of the examples, and not on a share that pilots choose.
     """
 
     draws: int = 4
     rate: float = 0.03
     epochs: int = 30
+    on_half: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,9 +107,11 @@ class Record:
     def rival_settings(self, rival: str, seed: int) -> dict[str, Any]:
         """What identifies the run of one of `rival_names`."""
         settings = self.settings(seed)
-        settings["recipe"].update(self.rivals._asdict() if self.rivals else {}, name=f"{self.name}, {rival}")
-        if rival == "holdout":
-            settings["recipe"]["split"] = "fair"
+        recipe = settings["recipe"]
+        recipe.update(self.rivals._asdict() if self.rivals else {}, name=f"{self.name}, {rival}")
+        on_half = recipe.pop("on_half", False)
+        if rival == "holdout" and not on_half:
+            recipe["split"] = "fair"
         return settings
 
 
@@ -199,7 +203,7 @@ RECORDS = (
         steps=16_000,
         learning_rate=0.07,
         trials=1_600_000,
-        rivals=Rivals(draws=10, rate=0.1),
+        rivals=Rivals(draws=10, rate=0.1, on_half=True),
     ),
     Record(
         "sst2",

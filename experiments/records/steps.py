@@ -176,7 +176,7 @@ def trained_record(
 def holdout(
     model: nn.Module, prior: nv.Prior, data: Data, key: jax.Array, rivals: Rivals, batch_size: int
 ) -> nv.Run:
-    """Train the model in the ordinary way on a fair share of the examples, and certify it on the rest."""
+    """Train the model in the ordinary way on a share of the examples, and certify it on the rest."""
 
     def train(rows: holdouts.Rows) -> nv.Prior:
         optimizer = nv.cosine_adam(rivals.epochs * math.ceil(len(rows) / batch_size), rivals.rate)
@@ -196,6 +196,9 @@ def holdout(
             pretrained=prior.pretrained,
         )
 
+    if rivals.on_half:
+        training, held_out = np.array_split(np.random.default_rng(0).permutation(len(data.y)), 2)
+        return deterministic.holdout(model, train(training), data.take(held_out), delta=DELTA)
     return holdouts.fair_holdout(model, data, train)
 
 
