@@ -125,6 +125,7 @@ def page(results: Sequence[Result], ablation: Sequence[Result]) -> list[str]:
         "Beside a learnt prior it is at least the half that the model was tuned on, and for "
         "cifar10-pretrained it is fixed at half. For trained-t600, the holdout is of the same network, with "
         "the labels of its n inputs.",
+        *_own_networks(results),
         "## What the bounds are made of",
         "The error on the n examples is measured twice: by the certificate's trials, and by whole weight "
         "draws that Flax runs (± one standard error). For trained-t600 it is the disagreement, and the nats "
@@ -138,6 +139,17 @@ def page(results: Sequence[Result], ablation: Sequence[Result]) -> list[str]:
         shared.markdown(["Task", "KL by layer", "The run"], costs, text_columns=3),
         *ablation_section("on the paper's task", ablation),
     ]
+
+
+def _own_networks(results: Sequence[Result]) -> list[str]:
+    bounds = ", and ".join(
+        f"{_shown(result.certificate.holdout_bound)} for {result.record.name}"
+        for result in results
+        if result.certificate.holdout_bound is not None
+    )
+    if not bounds:
+        return []
+    return [f"On the record's own split, a learnt prior's network has the holdout bound {bounds}."]
 
 
 def _charges_section(results: Sequence[Result]) -> list[str]:
