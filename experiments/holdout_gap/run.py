@@ -108,7 +108,8 @@ def main() -> None:
         "defaults, seed 0 and δ = 0.035. The figures are percentages. The holdout bound is that of the same "
         "run's prior, which is learnt on half. Each bound holds alone.",
         shared.markdown(header, rows),
-        f"The fair holdout is `CertifiedClassifier`'s. {holdouts.METHOD} It is in brackets. "
+        f"The fair holdout is `CertifiedClassifier`'s. {holdouts.METHOD} "
+        "That share is in brackets. "
         "On a small table the pilots' errors are noisy, so it can come out above the holdout on half.",
         *stopped,
         "Bank is read with `--missing pdays=999`, which is its code for no earlier contact. "

@@ -51,6 +51,7 @@ class Record(NamedTuple):
         option: The command line's name for the folder of its files.
         files: The SHA-256 of its training file and of its test file, with Unix line ends, by their names.
         parse: From a file's text to its documents.
+        holdout_batch_size: That which `finetune` comes to. It is fixed here, so no tested document sets it.
         independent: Our word that the documents are independent, where the file's order speaks against it.
     """
 
@@ -60,6 +61,7 @@ class Record(NamedTuple):
     length: int
     dimensions: int
     steps: int
+    holdout_batch_size: int
     independent: bool = False
 
     def texts(self, folder: str | None) -> list[list[str]]:
@@ -89,6 +91,7 @@ RECORDS = {
         length=32,
         dimensions=3328,
         steps=600,
+        holdout_batch_size=17,
         # The file is sorted by the 77 intents, so the library finds that neighbouring queries are related.
         independent=True,
     ),
@@ -103,12 +106,13 @@ RECORDS = {
         length=256,
         dimensions=3328,
         steps=300,
+        holdout_batch_size=2,
     ),
 }
 
 
-def make(record: Record, texts_folder: str | None, folder: Path, cache: str, progress: Progress) -> None:
-    train, test = record.texts(texts_folder)
+def make(record: Record, texts: list[list[str]], folder: Path, cache: str, progress: Progress) -> None:
+    train, test = texts
     base = nv.pretrained.load(BASE)
     # Without the token that ends a text, no gain comes from learning where the texts stop.
     documents = base.documents(train, length=record.length, end=False)
@@ -133,7 +137,7 @@ def make(record: Record, texts_folder: str | None, folder: Path, cache: str, pro
         "published_method": language_bounds.hoeffding(
             of_tuned, y, base.config.vocab_size, nats, stated.delta
         ),
-        "holdout": holdout(base, record, documents, of_base, run, cache, progress),
+        "holdout": holdout(base, record, documents, of_base, stated, cache, progress),
         # The test set is read only now, when nothing is left to choose.
         "test": on_the_test_set(TunedModel(base, run), test, cache, progress),
     }
@@ -145,14 +149,13 @@ def holdout(
     record: Record,
     documents: Any,
     of_base: Any,
-    run: nv.Run,
+    stated: nv.Certificate,
     cache: str,
     progress: Progress,
 ) -> dict[str, float]:
     """Train the same subspace without a prior, for as many steps, and bound its gain on other documents."""
     x, y = documents
-    batch_size = run.notes["batch_size"]
-    stated = run.certificate
+    batch_size = record.holdout_batch_size
     order = np.random.default_rng(SEED).permutation(len(y))
     share = fair_share(y[order], record.dimensions, math.log(stated.candidates / stated.delta))
     # Documents that training has no time to read are of more use in the test.
@@ -229,15 +232,16 @@ def page(out: Path) -> list[str]:
     return [
         "# Language models",
         "Written by `experiments/records/language.py`; [the manual](../../docs/records.md#language-models) "
-        "has the method. Each figure is the fine-tuned model's log-loss less distilgpt2's, in nats a token, "
-        "so below 0 is a gain. Each bound holds alone with probability at least 96.5%.",
+        "has the method. Each figure is the log-loss of the fine-tuned model's mixture with distilgpt2, less "
+        "distilgpt2's own, in nats a token. "
+        "So below 0 is a gain. Each bound holds alone with probability at least 96.5%.",
         shared.markdown(
-            ["Record", "Documents", "Bound", "On the test set", "Holdout", "By Hoeffding's inequality"],
+            ["Record", "Documents", "Bound", "On the test set", "Holdout", "By the published method"],
             bounds,
         ),
         "The test set's figure is a measurement, with one standard error. The last column applies the "
-        "published method of Lotfi et al. (2023) to our network, with the same nats, and subtracts the "
-        "base's measured log-loss.",
+        "method of Lotfi et al. (2023), which is Hoeffding's inequality with uniform smoothing, to our "
+        "network, with the same nats. It then subtracts the base's measured log-loss.",
         "## What the bounds are made of",
         shared.markdown(
             [
@@ -269,19 +273,16 @@ def main() -> None:
         "--cache", default="runs/scores", help="keeps the tokens' scores; default: %(default)s"
     )
     options = parser.parse_args()
+    # All the files are read first, since a record takes hours.
+    texts = {}
     for name in options.names or RECORDS:
         if name not in RECORDS:
             raise nv.InputError(f"Unknown record {name!r}. Choose from: {', '.join(RECORDS)}.")
-        record = RECORDS[name]
         if not (options.out / name / COMPARISONS).exists():
-            with display(name) as progress:
-                make(
-                    record,
-                    getattr(options, f"{record.option}_dir"),
-                    options.out / name,
-                    options.cache,
-                    progress,
-                )
+            texts[name] = RECORDS[name].texts(getattr(options, f"{RECORDS[name].option}_dir"))
+    for name in texts:
+        with display(name) as progress:
+            make(RECORDS[name], texts[name], options.out / name, options.cache, progress)
     shared.write_page(options.out / "language.md", page(options.out))
 
 

@@ -121,7 +121,8 @@ def page(results: Sequence[Result], ablation: Sequence[Result]) -> list[str]:
         "of our bounds holds alone with probability at least 96.5%. A record is of the stochastic network, "
         "but for trained-t600. † marks a published figure that we could not confirm in its source.",
         shared.markdown(["Task", "n", "Bound", "Single draw", "Holdout", "Published bound"], bounds),
-        f"A holdout is of the same model, trained in the ordinary way. {holdouts.METHOD} It is in brackets. "
+        f"A holdout is of the same model, trained in the ordinary way. {holdouts.METHOD} "
+        "That share is in brackets. "
         "Beside a learnt prior it is at least the half that the model was tuned on, and for "
         "cifar10-pretrained it is fixed at half. For trained-t600, the holdout is of the same network, with "
         "the labels of its n inputs.",

@@ -45,18 +45,22 @@ def copy_count(x: Features, labels: Labels, groups: Groups, running: NDArray[np.
     kept = np.flatnonzero(hashes)
     if groups is not None:
         kept = first_of_each(hashes + groups.astype(np.uint64), kept)
-    while True:
-        count = _copies_among(x, labels, running, kept)
+    tested = kept
+    while not _exceed_chance(x, labels, running, tested):
         # A very common row makes chance look large, which would hide the copies of all the others.
-        _, values, counts = np.unique(hashes[kept], return_inverse=True, return_counts=True)
-        is_common = counts[values] > _COMMON_SHARE * len(kept)
-        if count or not is_common.any():
-            return count
-        kept = kept[~is_common]
+        _, values, counts = np.unique(hashes[tested], return_inverse=True, return_counts=True)
+        is_common = counts[values] > _COMMON_SHARE * len(tested)
+        if not is_common.any():
+            return 0
+        tested = tested[~is_common]
+    return len(kept) - len(first_of_each(hashes, kept))
 
 
-def _copies_among(x: Features, labels: Labels, running: NDArray[np.uint64], kept: Indices) -> int:
-    """The same among these rows. Fewer than √n copies move an error by less than its noise, and give 0."""
+def _exceed_chance(x: Features, labels: Labels, running: NDArray[np.uint64], kept: Indices) -> bool:
+    """Whether these rows repeat more often than chance explains.
+
+    Fewer than √n copies move an error by less than its sampling noise, and are passed over.
+    """
     hashes = running[:, -1]
     distinct = first_of_each(hashes, kept)
     strata = labels.classes if labels.by_class else np.zeros(len(hashes), int)
@@ -65,15 +69,15 @@ def _copies_among(x: Features, labels: Labels, running: NDArray[np.uint64], kept
     copies = np.bincount(strata[repeated], minlength=len(sizes))
     min_copies = np.maximum(np.sqrt(sizes), _MIN_SHARE * sizes).clip(_MIN_COPIES)
     if (copies < min_copies).all():
-        return 0
+        return False
     by_tree = _by_tree(running[distinct])
     if _matching(hashes[kept]) >= max(_TIMES_HALVES * _by_halves(running[kept]), _TIMES_TREE * by_tree):
-        return int(copies.sum())
+        return True
     if len(distinct) < MIN_ROWS or len(distinct) * by_tree > _MAX_OCCUPANCY:
-        return 0
+        return False
     _, originals = np.unique(hashes, return_inverse=True)
     errors = errors_within(x, labels, kept, originals, slice(0))
-    return int(copies.sum()) if errors.show_dependence(LARGE_RISE) else 0
+    return errors.show_dependence(LARGE_RISE)
 
 
 def first_of_each(values: NDArray[np.integer], rows: Indices) -> Indices:

@@ -259,7 +259,7 @@ def test_very_common_rows_hide_no_copies_of_the_others(common):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300 + len(common), 8))
     rows = rng.permutation(np.repeat(np.arange(len(x)), [4] * 300 + common))
-    assert "repeat the features" in seen(*by_first_column(x[rows]))
+    assert f"{len(rows) - len(x):,} of the {len(rows):,} rows repeat" in seen(*by_first_column(x[rows]))
 
 
 def test_the_error_without_relatives_is_that_of_a_brute_force_search():

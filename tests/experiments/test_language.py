@@ -28,7 +28,9 @@ def tiny_record(tmp_path, monkeypatch):
         contents = "\n".join(texts(600, seed)).encode()
         (tmp_path / name).write_bytes(contents)
         files[name] = hashlib.sha256(contents).hexdigest()
-    record = language.Record("tiny", files, str.splitlines, length=16, dimensions=64, steps=100)
+    record = language.Record(
+        "tiny", files, str.splitlines, length=16, dimensions=64, steps=100, holdout_batch_size=16
+    )
     monkeypatch.setattr(language, "BASE", TINY / "gpt2")
     monkeypatch.setattr(language, "RECORDS", {"tiny": record})
     return ("--tiny-dir", tmp_path, "--out", tmp_path / "out", "--cache", tmp_path / "cache")
@@ -48,6 +50,13 @@ def test_another_file_is_refused(tiny_record, tmp_path, monkeypatch):
     (tmp_path / "test.txt").write_text("abc")
     with pytest.raises(nv.InputError, match=r"test\.txt is damaged"):
         run_script(monkeypatch, *tiny_record)
+
+
+def test_a_missing_folder_is_named_before_any_record_is_begun(tiny_record, tmp_path, monkeypatch):
+    language.RECORDS["other"] = language.RECORDS["tiny"]._replace(option="other")
+    with pytest.raises(nv.InputError, match="--other-dir must be"):
+        run_script(monkeypatch, *tiny_record)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_holdout_trains_on_more_when_there_is_more_to_fit():
