@@ -111,7 +111,8 @@ def judged_rows(key: jax.Array, n: int) -> Rows:
         untrained = nv.Prior.learn(nv.MLP(()), blank, key=key, share=share, steps=0, decay=1)
         return untrained.bound_rows(blank)
 
-    return np.setdiff1d(*map(left_by, _JUDGED))
+    start, end = _JUDGED
+    return np.setdiff1d(left_by(start), left_by(end))
 
 
 def best_share(pilot_losses: list[float], n: int, candidates: int = 1) -> float:

@@ -233,8 +233,8 @@ def page(out: Path) -> list[str]:
         "# Language models",
         "Written by `experiments/records/language.py`; [the manual](../../docs/records.md#language-models) "
         "has the method. Each figure is the log-loss of the fine-tuned model's mixture with distilgpt2, less "
-        "distilgpt2's own, in nats a token. "
-        "So below 0 is a gain. Each bound holds alone with probability at least 96.5%.",
+        "distilgpt2's own, in nats a token. So below 0 is a gain. Each bound holds alone with probability at "
+        "least 96.5%.",
         shared.markdown(
             ["Record", "Documents", "Bound", "On the test set", "Holdout", "By the published method"],
             bounds,

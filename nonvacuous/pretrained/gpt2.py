@@ -83,7 +83,7 @@ def log_probabilities(config: Config, weights: Params, tokens: jax.Array, labels
     of_label, tops, sums = jax.lax.map(of_block, jnp.arange(0, config.vocab_size, size))
     top = tops.max(axis=0)
     total = (sums * jnp.exp(tops - top)).sum(axis=0)
-    return (of_label.max(axis=0) - top - jnp.log(total)).reshape(labels.shape)
+    return jnp.reshape(of_label.max(axis=0) - top - jnp.log(total), labels.shape)
 
 
 def _hidden_states(
