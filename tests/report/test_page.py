@@ -152,10 +152,11 @@ def number(text):
     return Decimal(re.match(r"-?[\d,.]+", text)[0].replace(",", ""))
 
 
-def check_sum(page):
-    *parts, total = map(number, page.texts["amount"])
-    assert sum(parts) == total
-    assert min(parts) >= 0
+def check_sum(page, least_loss=0):
+    measured, *allowances, total = map(number, page.texts["amount"])
+    assert measured + sum(allowances) == total
+    assert measured >= least_loss
+    assert all(each >= 0 for each in allowances)
     assert page.texts["h1"][0].endswith((f"at most {page.texts['amount'][-1]}", "nothing is proved"))
 
 
@@ -185,7 +186,7 @@ def test_each_kind_of_run_is_put_into_plain_words(runs, kind):
 def test_every_stored_run_has_a_page_whose_parts_add_up():
     for path in [*RESULTS.rglob("certificate.json"), *FIXTURES.rglob("certificate.json")]:
         page, stated = Page(path.parent), nv.load_summary(path.parent).certificate
-        check_sum(page)
+        check_sum(page, stated.minimum)
         assert stated.guarantee in page.text
         scale = 100 if stated.maximum == 1 else 1
         assert float(number(page.texts["amount"][-1])) >= scale * min(stated.bound, stated.maximum) - 1e-9
