@@ -1,13 +1,15 @@
 """Fine-tuning a language model, and proving that it beats its base: the pipeline for documents.
 
-It makes the calls that a user could make: `adapted`, `fit` and a single draw under Bernstein's inequality.
-But it scores the base only once, and scores documents of like length together, in chunks that resume.
+It calls `adapted` and `fit`, and makes a single draw under Bernstein's inequality, as a user could. But it
+trains in a basis that is measured from the documents' gradients, scores the base only once, and scores
+documents of like length together, in chunks that resume.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,26 +21,32 @@ from numpy.typing import NDArray
 from nonvacuous.bounds.bernstein import BERNSTEIN
 from nonvacuous.bounds.inequality import DEFAULT_DELTA, Setting
 from nonvacuous.checks.independence import check_independence
+from nonvacuous.core.chunks import divided_up
 from nonvacuous.core.errors import InputError, NonvacuousError, check_count
 from nonvacuous.core.files import Folder
-from nonvacuous.core.randomness import typed_key
+from nonvacuous.core.randomness import stream, typed_key
 from nonvacuous.core.trees import Params
 from nonvacuous.deterministic.drawn import SingleDraw, draw_seed, drawn
 from nonvacuous.inputs.examples import Data, Examples
 from nonvacuous.inputs.groups import checked_groups, unit_count
 from nonvacuous.pipeline import check_one_host
+from nonvacuous.pretrained.gradients import fisher_bases
 from nonvacuous.pretrained.language_model import LanguageModel, lengths_of
-from nonvacuous.pretrained.subspace import DEFAULT_DIMENSIONS
+from nonvacuous.pretrained.subspace import DEFAULT_DIMENSIONS, Adapted
 from nonvacuous.progress import Progress, check_progress, silent
 from nonvacuous.proof.certify import certify_as
 from nonvacuous.proof.counts import Count, Sample, Sums
 from nonvacuous.proof.kind import Evaluation
+from nonvacuous.proof.posterior import Posterior
 from nonvacuous.risks.differences import Excess, LogLossExcess
 from nonvacuous.risks.likelihood import LogLoss
 from nonvacuous.risks.reference import Reference
 from nonvacuous.run import Run
-from nonvacuous.runs.resuming import resumable_run
+from nonvacuous.runs.resuming import WARM_UP, resumable_run
+from nonvacuous.training.basis import sampled_examples
+from nonvacuous.training.checkpoint import History
 from nonvacuous.training.fit import cosine_adam, fit
+from nonvacuous.training.starts import in_bases
 
 SMOOTHINGS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5)
 """The base's shares of the mixture that a certificate is the best of. It is charged for the choice."""
@@ -48,6 +56,9 @@ _TRAINING_SMOOTHING = 0.2
 _RATE = 0.15
 _TOKENS_IN_A_BATCH = 256
 _MIN_BATCH = 2
+_STEPS_PER_WARM_UP_STEP = 5
+# The basis is measured on as many documents as the warm-up reads, up to this.
+_MAX_GRADIENTS = 4096
 # Training cuts the documents at a length that this share of them fits in. Padding costs as much as text.
 _SHARE_UNCUT = 0.75
 
@@ -83,8 +94,8 @@ def finetune(
         key: Gives all randomness. Fix it beforehand.
         groups: Each document's group, if only the groups are independent, as for the chapters of books.
         delta: δ, the probability that the certificate is false.
-        dimensions: About how many the subspace has.
-        steps: How long to train. Each step reads about 256 tokens.
+        dimensions: About how many the subspace has, up to 8,192.
+        steps: How long to train, after a warm-up of a fifth as many. Each step reads about 256 tokens.
         candidates: K, if you may make K such runs on these documents and report the best. It is charged.
         out: The run folder to write, without the base's weights. The same call then resumes an interrupted
             run, and loads a finished one.
@@ -124,24 +135,9 @@ def finetune(
         )
         reference = _Scored(examples, score())
         cut = _for_training(examples)
-        batch_size = max(_TOKENS_IN_A_BATCH // cut.y.shape[1], _MIN_BATCH)
-        posterior, history = fit(
-            model,
-            prior,
-            cut,
-            key=key,
-            risk=_gain(base, reference, _TRAINING_SMOOTHING),
-            groups=groups,
-            inequality=BERNSTEIN.name,
-            sampler="examples",
-            tempering_steps=0,
-            optimizer=cosine_adam(steps, _RATE, b2=0.99),
-            steps=steps,
-            batch_size=batch_size,
-            delta=delta,
-            checkpoint=checkpoint,
-            progress=progress,
-        )
+        trained_risk = _gain(base, reference, _TRAINING_SMOOTHING)
+        train = functools.partial(fit, model, prior, cut, risk=trained_risk, groups=groups, delta=delta)
+        posterior, history = _in_two_stages(train, model, cut, key, steps, checkpoint, progress)
         draw = drawn(posterior, draw_seed(key), 0)
         kind = _ScoredDraw(1, params=draw.params, scores=score(draw.params))
         nats = draw.log_ratio + prior.selection_cost(posterior.grid_index()) + BERNSTEIN.cost
@@ -168,7 +164,7 @@ def finetune(
         # The certificate holds the parts that a user would give, which serve other documents too.
         risk = _gain(base, base, smoothing).sized(log_loss.shape)
         certificate = replace(certificate, parts=certificate.parts._replace(kind=SingleDraw(1), risk=risk))
-        return Run(certificate, network, history, {"steps": int(steps), "batch_size": batch_size})
+        return Run(certificate, network, history, {"steps": int(steps), "batch_size": _batch_size(cut)})
 
     if out is None:
         return train_and_certify(None)
@@ -183,6 +179,45 @@ def finetune(
         "delta": float(delta),
     }
     return resumable_run(out, settings, train_and_certify, overwrite=overwrite, backbone=base.params)
+
+
+def _in_two_stages(
+    train: Callable[..., tuple[Posterior, History]],
+    model: Adapted,
+    examples: Examples,
+    key: jax.Array,
+    steps: int,
+    checkpoint: Path | None,
+    progress: Progress,
+) -> tuple[Posterior, History]:
+    """Warm up in the subspace's own axes, measure a basis where that leads, and train on in the basis."""
+    batch_size = _batch_size(examples)
+
+    def stage(steps: int, **options: Any) -> tuple[Posterior, History]:
+        return train(
+            inequality=BERNSTEIN.name,
+            sampler="examples",
+            tempering_steps=0,
+            optimizer=cosine_adam(steps, _RATE, b2=0.99),
+            steps=steps,
+            batch_size=batch_size,
+            **options,
+        )
+
+    warm_up_steps = divided_up(steps, _STEPS_PER_WARM_UP_STEP)
+    warm, _ = stage(
+        warm_up_steps,
+        key=stream(key, "warm-up"),
+        checkpoint=None if checkpoint is None else checkpoint / WARM_UP,
+        progress=lambda update: progress(update._replace(stage="Warming up")),
+    )
+    measured = sampled_examples(examples, min(warm_up_steps * batch_size, _MAX_GRADIENTS))
+    bases = fisher_bases(model, warm, measured, batch_size, checkpoint, progress)
+    return stage(steps, key=key, start=in_bases(warm, bases), checkpoint=checkpoint, progress=progress)
+
+
+def _batch_size(examples: Examples) -> int:
+    return max(_TOKENS_IN_A_BATCH // examples.y.shape[1], _MIN_BATCH)
 
 
 def _gain(base: LanguageModel, reference: Reference, smoothing: float) -> LogLossExcess:

@@ -90,7 +90,7 @@ RECORDS = {
         _queries,
         length=32,
         dimensions=3328,
-        steps=600,
+        steps=900,
         holdout_batch_size=17,
         # The file is sorted by the 77 intents, so the library finds that neighbouring queries are related.
         independent=True,
@@ -105,7 +105,7 @@ RECORDS = {
         _problems,
         length=256,
         dimensions=3328,
-        steps=300,
+        steps=600,
         holdout_batch_size=2,
     ),
 }

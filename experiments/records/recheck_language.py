@@ -24,6 +24,7 @@ import transformers
 from experiments.records import language_bounds
 
 _TOKENS_AT_ONCE = 600
+_ARRAYS = ("shift", "log_ratio", "basis")
 # The pairs of a centre and a u that Bernstein's inequality chooses from.
 _BERNSTEIN_GRID = 1024
 # The names that Transformers gives to the parts of a layer.
@@ -93,9 +94,10 @@ def drawn_point(folder: Path, stated: Any) -> tuple[dict[str, Any], float]:
         leaf = prior["leaves"][block["weights"]]
         (layer,) = (at for at, each in enumerate(prior["layers"]) if block["weights"] in each["leaves"])
         log_variance = prior["grid"]["top"] - stated["posterior"]["grid_index"][layer] * prior["grid"]["step"]
-        coordinates[leaf.split("/")[2]] = network[f"0/{leaf}"]
-        z = network[f"0/{leaf}"].astype(float) / math.exp(log_variance / 2)
-        u, rho = (posterior[f"{number}/{name}"].astype(float) for name in ("shift", "log_ratio"))
+        coordinates[leaf.split("/")[2]] = network[f"0/{leaf}"].ravel()
+        u, rho, basis = (posterior[f"{number}/{name}"].astype(float) for name in _ARRAYS)
+        # The basis is square, so this only rotates the whitened point.
+        z = np.linalg.solve(basis, network[f"0/{leaf}"].astype(float) / math.exp(log_variance / 2))
         log_ratio += float(np.sum(z**2 - (z - u) ** 2 / np.exp(rho) - rho) / 2)
     return coordinates, log_ratio
 

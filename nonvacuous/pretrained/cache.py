@@ -47,11 +47,7 @@ def encode_in_chunks(
     chunks = []
     for start in range(0, len(x), chunk_rows):
         rows = x[start : start + chunk_rows]
-        if cache is None:
-            chunks.append(encode(rows))
-        else:
-            name = checksum([computation, fingerprint([rows])])
-            chunks.append(_cached_chunk(Path(cache) / f"{name}.safetensors", encode, rows))
+        chunks.append(cached(encode, computation, rows, cache))
         progress(Update("Features", start + len(rows), len(x), {}))
     return np.concatenate(chunks)
 
@@ -64,13 +60,21 @@ def _encode_in_batches(encode: Encode, batch_rows: int, rows: NDArray[Any]) -> N
     return features[: len(rows)]
 
 
-def _cached_chunk(file: Path, encode: Encode, rows: NDArray[Any]) -> NDArray[np.float32]:
-    """The features that a file holds. If it is absent, damaged or another chunk's, they are made anew."""
+def cached(
+    compute: Callable[[NDArray[Any]], NDArray[np.float32]],
+    computation: str,
+    rows: NDArray[Any],
+    cache: Folder | None,
+) -> NDArray[np.float32]:
+    """`compute(rows)`, from the cache. If its file is absent, damaged or another's, it is made anew."""
+    if cache is None:
+        return compute(rows)
+    file = Path(cache, f"{checksum([computation, fingerprint([rows])])}.safetensors")
     with contextlib.suppress(OSError, ValueError, safetensors.SafetensorError):
         ((seal, stored),) = safetensors.numpy.load(file.read_bytes()).items()
         if seal == _seal(file, stored):
             return stored
-    features: NDArray[np.float32] = encode(rows)
+    features = compute(rows)
     write_whole(file.parent, {file.name: safetensors.numpy.save({_seal(file, features): features})})
     return features
 

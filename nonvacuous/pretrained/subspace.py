@@ -33,7 +33,8 @@ _SHARES = {
     _FIRST_POSITION: 1,
 }
 DEFAULT_DIMENSIONS = 3328
-_MAX_DIMENSIONS = 1 << 16
+# A posterior's bases grow with the square of this. They then take 40 MB.
+_MAX_DIMENSIONS = 8192
 
 
 def origin(dimensions: int) -> Params:
@@ -41,7 +42,8 @@ def origin(dimensions: int) -> Params:
     total = sum(_SHARES.values())
     check_count("dimensions", dimensions, total, _MAX_DIMENSIONS)
     sizes = {name: dimensions * share // total for name, share in _SHARES.items()}
-    return {name: {"coordinates": np.zeros(size, np.float32)} for name, size in sizes.items()}
+    # As a kernel with one output, a kind's coordinates can have a basis.
+    return {name: {"coordinates": np.zeros((size, 1), np.float32)} for name, size in sizes.items()}
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def adapted_weights(params: Params) -> Params:
     # Mapping makes new dicts, so the backbone's are not changed.
     weights = jax.tree.map(lambda leaf: leaf, params["backbone"])
     for name, held in params["subspace"].items():
-        coordinates = jnp.asarray(held["coordinates"])
+        coordinates = jnp.ravel(held["coordinates"])
         if name == _FIRST_POSITION:
             weights["start"] += _spread(name, coordinates, weights["start"].shape)
             continue

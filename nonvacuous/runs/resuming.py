@@ -35,11 +35,14 @@ from nonvacuous.runs.migrate import FORMAT, migrated_settings, migrated_settings
 from nonvacuous.runs.record import read_record
 from nonvacuous.training.checkpoint import refuse_other_settings, stored_header
 
+WARM_UP = "warm-up"
+"""The folder, among the checkpoints, for that of a `fit` which comes before the main one."""
+
 _SETTINGS = "settings.json"
 _LOCK = "run.lock"
 # Lists the run's files while they are moved into place. If the process is killed, the next may delete them.
 _SAVING = "saving"
-_STAGES = ("prior", "sgd", "pac-bayes-training")
+_STAGES = ("prior", "sgd", "pac-bayes-training", f"{WARM_UP}/pac-bayes-training")
 _CHECKPOINTS = [f"{stage}.safetensors" for stage in _STAGES]
 
 
@@ -97,7 +100,7 @@ def resumable_run(
             run = make(unfinished)
         except Exception as error:
             # A run that would diverge again, or has nothing to resume, must not block other settings.
-            if isinstance(error, DivergenceError) or not any(unfinished.glob("*.safetensors")):
+            if isinstance(error, DivergenceError) or not any(unfinished.rglob("*.safetensors")):
                 _clear(unfinished)
             raise
         run = replace(run, notes={**run.notes, **settings, "settings": list(settings)})
@@ -262,9 +265,11 @@ def _no_empty_folders(unfinished: Path) -> Iterator[None]:
 def _clear(unfinished: Path) -> None:
     """Remove our checkpoints, settings and locks, and their folder if that empties it."""
     locks = [f"{stage}.lock" for stage in _STAGES]
-    # A language model's scores are kept under their hashes.
-    scores = [path.name for path in unfinished.glob(f"{'[0-9a-f]' * 64}.safetensors")]
-    _remove(unfinished, [_SAVING, *_CHECKPOINTS, *scores, *locks, _SETTINGS])
+    # A language model's scores, gradients and bases are kept under their hashes.
+    cached = [path.name for path in unfinished.glob(f"{'[0-9a-f]' * 64}.safetensors")]
+    _remove(unfinished, [_SAVING, *_CHECKPOINTS, *cached, *locks, _SETTINGS])
+    with contextlib.suppress(OSError):
+        (unfinished / WARM_UP).rmdir()
     # Windows does not remove a file that is locked.
     with contextlib.suppress(OSError):
         _remove(unfinished, [_LOCK])

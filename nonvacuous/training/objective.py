@@ -190,7 +190,8 @@ class Objective:
         Args:
             start: The posterior's first mean, such as an SGD solution that descends from `prior.mean`. It is
                 projected onto the stored directions. It may be an NNX module. By default, the prior's mean.
-                A `Posterior` of the same prior is a warm start, which keeps its variances and λ too.
+                A `Posterior` of the same prior is a warm start, which keeps its variances and λ too,
+                and its bases where `basis` is not None but gives none.
             variance: The first variance: one float, or one for each weight. By default, the prior's.
                 A structured prior's tapers multiply it.
 
@@ -431,6 +432,11 @@ class Objective:
         coordinates = self.method.coordinates
         has_moved = any(np.asarray(block.shift).any() for block in posterior.blocks)
         bases = self._bases_at(_mean_leaves(posterior)) if has_moved else self.bases
+        if self.method.basis is not None:
+            # Where no basis is measured, the posterior's own is better than none.
+            kept = {block.slot: block.basis for block in posterior.blocks}
+            pairs = zip(self.slots, bases, strict=True)
+            bases = tuple(kept.get(slot) if basis is None else basis for slot, basis in pairs)
         carried = carried_over(posterior.blocks, self.slots, bases, jax.tree.leaves(prior.mean))
         log_variance: Any = np.asarray(posterior.prior_log_variance)
         parts = []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -81,6 +82,15 @@ class _Factor(NamedTuple):
             rotation = basis.T if self.basis is None else basis.T @ self.basis
         shift = rotation @ as_matrix(self.shift)
         return _Factor(shift, rotation**2 @ as_matrix(self.excess_precision), basis)
+
+
+def in_bases(posterior: Posterior, bases: Sequence[jax.Array]) -> Posterior:
+    """The nearest posterior whose blocks are diagonal in these bases."""
+    slots = [block.slot for block in posterior.blocks]
+    carried = carried_over(posterior.blocks, slots, bases, jax.tree.leaves(posterior.prior.mean))
+    parts = zip(jax.device_put(carried), bases, slots, strict=True)
+    blocks = tuple(Block(shift, log_ratio, basis, slot) for (shift, log_ratio), basis, slot in parts)
+    return replace(posterior, blocks=blocks)
 
 
 def carried_over(

@@ -12,8 +12,10 @@ from scipy.stats import chisquare
 
 import nonvacuous as nv
 from nonvacuous import finetuning
-from nonvacuous.pretrained import TunedModel, gpt2, language_model
+from nonvacuous.inputs.examples import Examples
+from nonvacuous.pretrained import TunedModel, gpt2, gradients, language_model
 from nonvacuous.report import report_page
+from nonvacuous.training import starts
 from tests.support import ROOT, hub_encoder, true_bernstein_bound
 
 TINY = ROOT / "tests/fixtures/encoders"
@@ -148,6 +150,37 @@ def test_a_gain_is_proved_and_holds_on_new_texts(tuned, base):
     assert any("The pretraining of gpt2" in each for each in stated.assumptions)
 
 
+def test_the_bases_diagonalise_the_second_moment_of_gradients_by_finite_differences(base, documents, tuned):
+    model, prior = base.adapted(26)
+    posterior = starts.quiet_start(prior)
+    x, y = (each[:40] for each in documents)
+    bases = gradients.fisher_bases(model, posterior, Examples(x, y), 16, None, progress=lambda update: None)
+
+    def losses(name, move):
+        subspace = {**prior.mean["subspace"], name: {"coordinates": move[:, None]}}
+        scores = base.log_probabilities((x, y), {"backbone": base.params, "subspace": subspace})
+        return -np.mean(scores, axis=1, where=y >= 0, dtype=np.float64)
+
+    for name, basis in zip(sorted(prior.mean["subspace"]), bases, strict=True):
+        slopes = np.array([losses(name, step) - losses(name, -step) for step in 0.003 * basis.T])
+        moment = slopes @ slopes.T
+        np.testing.assert_allclose(moment, np.diag(sorted(np.diag(moment))[::-1]), atol=0.01 * moment[0, 0])
+    assert all(block.basis is not None for block in tuned.run.posterior.blocks)
+
+
+def test_training_resumes_in_the_bases_that_it_began_in(tuned, base, documents, tmp_path, monkeypatch):
+    def interrupt(update):
+        if update.stage == "PAC-Bayes training" and update.done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        nv.finetune(base, documents, out=tmp_path, progress=interrupt, **SHORT)
+    # Another machine may give the eigenvectors other signs.
+    eigenvectors = gradients._eigenvectors
+    monkeypatch.setattr(gradients, "_eigenvectors", lambda rows: -eigenvectors(rows))
+    assert nv.finetune(base, documents, out=tmp_path, **SHORT).certificate == tuned.run.certificate
+
+
 def test_the_ordinary_calls_give_the_same_certificate(tuned, base, documents):
     run = tuned.run
     risk = nv.risks.excess(nv.risks.log_loss(tuned.smoothing), over=base)
@@ -204,7 +237,16 @@ def test_a_run_is_saved_without_its_base_and_verified_by_the_whole_model(tuned, 
         nv.verify(tmp_path, model=base.model, data=documents, risk=other, backbone=base.params)
 
 
-@pytest.mark.parametrize("stage", ["Scoring the base", "PAC-Bayes training", "Scoring the tuned model"])
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "Scoring the base",
+        "Warming up",
+        "Measuring the basis",
+        "PAC-Bayes training",
+        "Scoring the tuned model",
+    ],
+)
 def test_an_interrupted_run_resumes_to_the_same_certificate(
     stage, tuned, base, documents, tmp_path, monkeypatch
 ):

@@ -173,6 +173,14 @@ def test_a_warm_start_in_other_bases_keeps_the_mean_and_the_precision_along_them
         np.testing.assert_allclose(np.exp(-new.log_ratio[:, 0]), along, rtol=1e-4)
 
 
+def test_a_warm_start_keeps_its_bases_where_none_is_measured_unless_none_is_wanted(prior, data):
+    rotated, _ = nv.fit(SMALL, prior, data, key=KEY, steps=100, basis=KERNELS)
+    again = started_from(rotated, data, basis=nv.Eigenbasis(layers="first"))
+    np.testing.assert_array_equal(again.blocks[-1].basis, rotated.blocks[-1].basis)
+    assert again.kl() == pytest.approx(rotated.kl(), rel=1e-3)
+    assert all(block.basis is None for block in started_from(rotated, data, basis=None).blocks)
+
+
 def test_fit_goes_on_from_a_posterior(diagonal_posterior, prior, data):
     _, cold = nv.fit(SMALL, prior, data, key=KEY, steps=100, basis=None)
     _, warm = nv.fit(SMALL, prior, data, key=KEY, steps=100, basis=None, start=diagonal_posterior)
