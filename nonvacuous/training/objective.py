@@ -191,7 +191,7 @@ class Objective:
             start: The posterior's first mean, such as an SGD solution that descends from `prior.mean`. It is
                 projected onto the stored directions. It may be an NNX module. By default, the prior's mean.
                 A `Posterior` of the same prior is a warm start, which keeps its variances and λ too,
-                and its bases where `basis` is not None but gives none.
+                and its basis in a layer for which `basis` measures none.
             variance: The first variance: one float, or one for each weight. By default, the prior's.
                 A structured prior's tapers multiply it.
 
