@@ -107,7 +107,7 @@ def finetune(
             that are seen to be dependent are refused before any work.
 
     Returns:
-        The `Run`. Its notes hold the "steps" and the "batch_size".
+        The `Run`. Its notes hold the "steps" and the "batch_size". Its history leaves out the warm-up.
 
     >>> import jax, nonvacuous as nv
     >>> base = nv.pretrained.load("distilbert/distilgpt2")  # doctest: +SKIP
@@ -213,6 +213,7 @@ def _in_two_stages(
     )
     measured = sampled_examples(examples, min(warm_up_steps * batch_size, _MAX_GRADIENTS))
     bases = fisher_bases(model, warm, measured, batch_size, checkpoint, progress)
+    # `fit` measures no basis for these coordinates, so it keeps those of its start.
     return stage(steps, key=key, start=in_bases(warm, bases), checkpoint=checkpoint, progress=progress)
 
 

@@ -29,12 +29,12 @@ def fisher_bases(
     posterior: Posterior,
     documents: Examples,
     batch_size: int,
-    cache: Folder | None,
+    checkpoint: Folder | None,
     progress: Progress,
 ) -> list[jax.Array]:
     """For each of the posterior's blocks, the eigenvectors at its mean.
 
-    The cache keeps them too, since rounding can turn them, and training resumes only in the same bases.
+    The checkpoint keeps them, since rounding can turn them, and training resumes only in the same bases.
     """
     mean = posterior.mean
 
@@ -46,10 +46,11 @@ def fisher_bases(
 
     pairs = np.stack(documents, axis=1)
     sizes = (batch_size, _BATCHES_IN_A_CHUNK * batch_size)
-    gradients = encode_in_chunks(gradients_of, posterior.fingerprint(), pairs, cache, report, *sizes)
+    gradients = encode_in_chunks(gradients_of, posterior.fingerprint(), pairs, checkpoint, report, *sizes)
+    # Each kind of vector is one block, and both are in the order of the leaves.
     ends = np.cumsum([block.shift.size for block in posterior.blocks])
     by_block = np.split(gradients, ends[:-1], axis=1)
-    return [jnp.asarray(cached(_eigenvectors, "eigenvectors", each, cache)) for each in by_block]
+    return [jnp.asarray(cached(_eigenvectors, "eigenvectors", each, checkpoint)) for each in by_block]
 
 
 @functools.partial(jax.jit, static_argnums=0)

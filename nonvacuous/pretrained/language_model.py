@@ -136,7 +136,7 @@ class LanguageModel(Reference):
         """Let the gains and biases of all its layers vary in a small random subspace.
 
         Args:
-            dimensions: About how many the subspace has.
+            dimensions: About how many the subspace has, up to 8,192.
             candidates: How many models, subspaces, lengths and smoothings you may try on these documents. The
                 bound is charged for the choice.
 

@@ -99,9 +99,8 @@ def fit(
         groups: Each row's group, if rows come in groups. Every group then weighs the same.
         start: The posterior's first mean: weights that descend from `prior.mean`, or a module or a
             `TrainState` that holds them. A `Posterior` of the same prior is a warm start, which keeps its
-            variances and λ too, and its basis in a layer for which `basis` measures none. By default the
-            prior's mean; or under a structured prior at an initialisation, if the start is not quiet, random
-            weights near it.
+            variances and λ too. By default the prior's mean; or under a structured prior at an
+            initialisation, if the start is not quiet, random weights near it.
         variance: The first variance: one float, or one for each weight. By default the prior's. But an
             untrained network may learn nothing under so much noise, so it gets a quiet start, with far less:
             always if it has over four kernels, and with fewer if it has a hidden layer, the default optimiser

@@ -190,8 +190,7 @@ class Objective:
         Args:
             start: The posterior's first mean, such as an SGD solution that descends from `prior.mean`. It is
                 projected onto the stored directions. It may be an NNX module. By default, the prior's mean.
-                A `Posterior` of the same prior is a warm start, which keeps its variances and λ too,
-                and its basis in a layer for which `basis` measures none.
+                A `Posterior` of the same prior is a warm start, which keeps its variances and λ too.
             variance: The first variance: one float, or one for each weight. By default, the prior's.
                 A structured prior's tapers multiply it.
 
@@ -427,14 +426,13 @@ class Objective:
         return tuple(bases.values())
 
     def _resumed_from(self, posterior: Posterior) -> tuple[Trainable, Bases]:
-        """The parameters that are nearest to a posterior, in the bases that are measured at its mean."""
+        """The parameters nearest to a posterior, in bases measured at its mean, or else in its own."""
         prior = self.prior
         coordinates = self.method.coordinates
         has_moved = any(np.asarray(block.shift).any() for block in posterior.blocks)
         bases = self._bases_at(_mean_leaves(posterior)) if has_moved else self.bases
         if self.method.basis is not None:
-            # Where no basis is measured, the posterior's own is better than none.
-            kept = {block.slot: block.basis for block in posterior.blocks}
+            kept = _complete_bases(posterior)
             pairs = zip(self.slots, bases, strict=True)
             bases = tuple(kept.get(slot) if basis is None else basis for slot, basis in pairs)
         carried = carried_over(posterior.blocks, self.slots, bases, jax.tree.leaves(prior.mean))
@@ -477,6 +475,12 @@ class Objective:
                 variance = None if variance is None else basis.T**2 @ as_matrix(variance)
             parts.append(from_moments(self.method.coordinates, self.prior.grid, distance, variance))
         return self._trained_part(parts, jnp.zeros(self.prior.family.variances, jnp.float32))
+
+
+def _complete_bases(posterior: Posterior) -> dict[Slot, jax.Array]:
+    """The bases that span all of a layer's inputs. Any other would confine training to its few directions."""
+    bases = {block.slot: block.basis for block in posterior.blocks if block.basis is not None}
+    return {slot: basis for slot, basis in bases.items() if basis.shape[0] == basis.shape[1]}
 
 
 @jax.jit

@@ -181,6 +181,11 @@ def test_a_warm_start_keeps_its_bases_where_none_is_measured_unless_none_is_want
     assert all(block.basis is None for block in started_from(rotated, data, basis=None).blocks)
 
 
+def test_a_warm_start_is_not_confined_to_its_few_directions(prior, data):
+    narrow, _ = nv.fit(SMALL, prior, data, key=KEY, steps=100, basis=nv.Eigenbasis(2, "all"))
+    assert started_from(narrow, data, basis=nv.Eigenbasis(None)).blocks[-1].basis is None
+
+
 def test_fit_goes_on_from_a_posterior(diagonal_posterior, prior, data):
     _, cold = nv.fit(SMALL, prior, data, key=KEY, steps=100, basis=None)
     _, warm = nv.fit(SMALL, prior, data, key=KEY, steps=100, basis=None, start=diagonal_posterior)
