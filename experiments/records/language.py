@@ -105,7 +105,7 @@ RECORDS = {
         _problems,
         length=256,
         dimensions=3328,
-        steps=600,
+        steps=300,
         holdout_batch_size=2,
     ),
 }
