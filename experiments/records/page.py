@@ -96,7 +96,7 @@ def _read_result(folder: Path, record: Record) -> Result:
         holdout = _shown(notes.get("holdout_bound"))
         if "holdout" in rivals:
             summary = rivals["holdout"]
-            holdout = f"{_shown(summary.certificate.bound)} ({summary.notes.get('share', 0.5):.0%})"
+            holdout = f"{_shown(summary.certificate.bound)} ({summary.notes['share']:.0%})"
     beside = {rival: summary.certificate for rival, summary in rivals.items()}
     return Result(record, certificate, test_error, whole_draws, shared.cost_of(folder), beside, holdout)
 
@@ -123,9 +123,8 @@ def page(results: Sequence[Result], ablation: Sequence[Result]) -> list[str]:
         shared.markdown(["Task", "n", "Bound", "Single draw", "Holdout", "Published bound"], bounds),
         f"A holdout is of the same model, trained in the ordinary way. {holdouts.METHOD} "
         "That share is in brackets. "
-        "Beside a learnt prior it is at least the half that the model was tuned on, and for "
-        "cifar10-pretrained it is fixed at half. For trained-t600, the holdout is of the same network, with "
-        "the labels of its n inputs.",
+        "Beside a learnt prior it is at least the half that the model was tuned on. For trained-t600, the "
+        "holdout is of the same network, with the labels of its n inputs.",
         *_own_networks(results),
         "## What the bounds are made of",
         "The error on the n examples is measured twice: by the certificate's trials, and by whole weight "

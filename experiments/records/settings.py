@@ -30,13 +30,11 @@ class Rivals(NamedTuple):
         draws: How many the single draw is the best of.
         rate: The learning rate of Adam, which trains the holdout's network.
         epochs: The length of that training.
-        on_half: Whether it trains on half of the examples, and not on a share that pilots choose.
     """
 
     draws: int = 4
     rate: float = 0.03
     epochs: int = 30
-    on_half: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,8 +107,7 @@ class Record:
         settings = self.settings(seed)
         recipe = settings["recipe"]
         recipe.update(self.rivals._asdict() if self.rivals else {}, name=f"{self.name}, {rival}")
-        on_half = recipe.pop("on_half", False)
-        if rival == "holdout" and not on_half:
+        if rival == "holdout":
             recipe["split"] = "fair"
         return settings
 
@@ -203,7 +200,7 @@ RECORDS = (
         steps=16_000,
         learning_rate=0.07,
         trials=1_600_000,
-        rivals=Rivals(draws=10, rate=0.1, on_half=True),
+        rivals=Rivals(draws=10, rate=0.1),
     ),
     Record(
         "sst2",

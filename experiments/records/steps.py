@@ -196,9 +196,6 @@ def holdout(
             pretrained=prior.pretrained,
         )
 
-    if rivals.on_half:
-        training, held_out = np.array_split(np.random.default_rng(0).permutation(len(data.y)), 2)
-        return deterministic.holdout(model, train(training), data.take(held_out), delta=DELTA)
     return holdouts.fair_holdout(model, data, train)
 
 

@@ -36,18 +36,10 @@ class Task(NamedTuple):
     encoder: nv.Member
     outputs: int
     sizes: tuple[int, ...]
-    holdout_on_half: bool = False
 
 
 TASKS = (
-    Task(
-        "cifar10",
-        "CIFAR-10, on DINOv2-small",
-        DINOV2,
-        10,
-        (500, 1000, 2000, 5000, 15_000, 50_000),
-        holdout_on_half=True,
-    ),
+    Task("cifar10", "CIFAR-10, on DINOv2-small", DINOV2, 10, (500, 1000, 2000, 5000, 15_000, 50_000)),
     Task("sst2", "SST-2, on E5-small-v2", E5, 1, (500, 1000, 2000, 4000, 6920)),
 )
 
@@ -75,7 +67,7 @@ def certified(task: Task, size: int, kind: str, seed: int, folders: Folders) -> 
         pretrained=tasks.encoder_of(task.encoder).pretraining,
     )
     if kind == "holdout":
-        training = Rivals(rate=0.1, epochs=max(30, 300_000 // size), on_half=task.holdout_on_half)
+        training = Rivals(rate=0.1, epochs=max(30, 300_000 // size))
         return steps.holdout(model, prior, data, key, training, batch_size=250)
     posterior, _ = nv.fit(model, prior, data, key=key, steps=STEPS, basis=nv.Eigenbasis(None))
     certificate = nv.certify(
@@ -92,7 +84,7 @@ def page(outcomes: Mapping[str, Outcome]) -> list[str]:
         "# The bounds by the number of examples",
         "Each row takes so many random training examples. PAC-Bayes trains and bounds on them all, under a "
         "data-free prior. The holdout trains on a part, and takes the exact binomial limit on the rest. "
-        f"{holdouts.METHOD} For CIFAR-10 it is fixed at half. "
+        f"{holdouts.METHOD} "
         "Both pay for the encoder's search space, and each holds alone with probability at least 96.5%.",
         "![Both bounds against the number of examples](figure.png)",
     ]
@@ -103,9 +95,7 @@ def page(outcomes: Mapping[str, Outcome]) -> list[str]:
             pac_bayes = outcomes[f"{task.name}/{size}-pac-bayes"].certificate
             holdout, notes = outcomes[f"{task.name}/{size}-holdout"]
             kl = f"{rounded_up(pac_bayes.kl, 0):,}"
-            rows.append(
-                [f"{size:,}", *cells(pac_bayes), kl, *cells(holdout), f"{notes.get('share', 0.5):.0%}"]
-            )
+            rows.append([f"{size:,}", *cells(pac_bayes), kl, *cells(holdout), f"{notes['share']:.0%}"])
         paragraphs += [f"## {task.title}", shared.markdown(header, rows, text_columns=0)]
     return paragraphs
 
@@ -135,7 +125,7 @@ def main() -> None:
     for task in TASKS:
         for size, kind in itertools.product(task.sizes, KINDS):
             recipe = {"name": kind, "size": size, "steps": STEPS}
-            if kind == "holdout" and not task.holdout_on_half:
+            if kind == "holdout":
                 recipe["split"] = "fair"
             settings = {"data": task.name, "seed": options.seed, "recipe": recipe}
             make = functools.partial(certified, task, size, kind, options.seed, folders)
