@@ -63,7 +63,9 @@ def test_a_script_keeps_the_committed_runs_and_writes_the_committed_pages(
         RESULTS / name, tmp_path / name, ignore=shutil.ignore_patterns(*outputs, "*.safetensors")
     )
     assert main(name, *options, "--out", out) == 0
-    committed = [path for pattern in outputs for path in (RESULTS / name).glob(pattern)]
+    committed = {path for pattern in outputs for path in (RESULTS / name).glob(pattern)}
+    # Another script writes this page, and test_language.py compares it.
+    committed.discard(RESULTS / "records/language.md")
     assert committed
     for path in committed:
         written = (out / path.name).read_bytes()
