@@ -290,7 +290,7 @@ def test_a_merged_range_fills_its_cells_in_ods(tmp_path):
     assert table.column("ward").cells.tolist() == ["a", "b", "a", "south"]
 
 
-def write_xlsb(path, rows):
+def write_xlsb(path, rows, merged):
     """Write one sheet of texts. A record is its type and length, in groups of seven bits, and its bytes."""
 
     def record(number, body=b""):
@@ -306,19 +306,20 @@ def write_xlsb(path, rows):
         sheet += b"".join(
             record(6, struct.pack("<2I", n, 0) + text(cell)) for n, cell in enumerate(cells) if cell
         )
+    # The merged range is its first and last row, and then its first and last column.
+    sheet += record(146) + record(177, struct.pack("<I", 1)) + record(176, struct.pack("<4I", *merged))
     book = record(156, struct.pack("<2I", 0, 1) + text("rId1") + text("visits")) + record(144) + record(132)
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("xl/workbook.bin", book)
-        archive.writestr("xl/worksheets/sheet1.bin", sheet + record(146) + record(130))
+        archive.writestr("xl/worksheets/sheet1.bin", sheet + record(178) + record(130))
         link = '<Relationship Id="rId1" Type="worksheet" Target="worksheets/sheet1.bin"/>'
         archive.writestr("xl/_rels/workbook.bin.rels", f"<Relationships>{link}</Relationships>")
 
 
-@pytest.mark.parametrize("site", ["south", ""])
-def test_a_blank_cell_in_xlsb_is_said_to_be_perhaps_merged(tmp_path, site):
-    write_xlsb(tmp_path / "t.xlsb", [["label", "site"], ["yes", "north"], ["no", site]])
-    notices = " ".join(read_source(tmp_path / "t.xlsb").notices)
-    assert ("such as B3, count as missing. Merged ranges cannot be read" in notices) == (site == "")
+def test_a_merged_range_fills_its_cells_in_xlsb(tmp_path):
+    rows = [["label", "site"], ["yes", "north"], ["no", ""], ["yes", ""]]
+    write_xlsb(tmp_path / "t.xlsb", rows, merged=(1, 2, 1, 1))
+    assert read_source(tmp_path / "t.xlsb").column("site").cells.tolist() == ["north", "north", ""]
 
 
 def test_wide_margins_do_not_make_a_title_of_the_header(tmp_path):

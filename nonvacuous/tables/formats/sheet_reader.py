@@ -35,13 +35,13 @@ class Sheet(TypedDict):
     Attributes:
         name: Its name.
         rows: Those that are not blank, each with its line. They are all equally long.
-        merged: Its merged ranges, or None if they cannot be read from this format.
+        merged: Its merged ranges.
         strays: Lone cells far to the right of the table, which are not among the rows.
     """
 
     name: str
     rows: list[_Row]
-    merged: list[MergedRange] | None
+    merged: list[MergedRange]
     strays: list[Position]
 
 
@@ -55,21 +55,21 @@ def read_sheet(path: str, name: str, count_hidden: bool, sparse: bool) -> tuple[
     if name not in names:
         return names, None
 
-    rows, merged = _read_sparse(path, name) if sparse else _read_dense(book, name)
-    if path.lower().endswith(".ods"):
-        merged = list(_merged_in_ods(path, name))
+    rows, merged = _read_sparse(path, name) if sparse else _read_dense(book, path, name)
     strays = _remove_strays(rows)
     return names, Sheet(name=name, rows=_padded(rows), merged=merged, strays=strays)
 
 
-def _read_dense(book: CalamineWorkbook, name: str) -> tuple[list[_Row], list[MergedRange] | None]:
+def _read_dense(book: CalamineWorkbook, path: str, name: str) -> tuple[list[_Row], list[MergedRange]]:
     """Read with calamine, which is quick, but holds the whole rectangle up to the last cell in memory."""
-    sheet = book.get_sheet_by_name(name)
+    is_ods = path.lower().endswith(".ods")
+    sheet = book.get_sheet_by_name(name, load_merged_cells=not is_ods)
     if sheet.start is None:
         return [], []
     # The rows start at the sheet's top, but not at its left edge.
     margin = [""] * sheet.start[1]
-    return _filled_rows(margin + cells for cells in sheet.iter_rows()), sheet.merged_cell_ranges
+    rows = _filled_rows(margin + cells for cells in sheet.iter_rows())
+    return rows, list(_merged_in_ods(path, name)) if is_ods else sheet.merged_cell_ranges
 
 
 def _read_sparse(path: str, name: str) -> tuple[list[_Row], list[MergedRange]]:

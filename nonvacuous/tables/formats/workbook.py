@@ -51,9 +51,7 @@ def read_workbook(path: Path, layout: Layout, known_names: Sequence[str]) -> Tab
     notices = [which_sheet, *table.notices]
     for stray in sheet["strays"]:
         notices.append(f"Cell {_address(stray)} lies far outside the table, and is not read.")
-    if sheet["merged"] is None:
-        notices += _possibly_merged(table)
-    elif not layout.raw_cells:
+    if not layout.raw_cells:
         table = _unmerged(table, sheet["merged"])
     return replace(table, notices=tuple(notices))
 
@@ -135,16 +133,3 @@ def _unmerged(table: Table, ranges: list[MergedRange]) -> Table:
     pairs = zip(table.columns, cells.T, strict=True)
     columns = (replace(column, cells=pd.Series(filled, dtype=object)) for column, filled in pairs)
     return replace(table, columns=tuple(columns))
-
-
-def _possibly_merged(table: Table) -> Iterator[str]:
-    """Warn of the blank cells in a format whose merged ranges cannot be read, which is XLSB."""
-    for index, column in enumerate(table.columns):
-        blank_lines = column.lines[column.cells == ""]
-        if column.name and len(blank_lines):
-            yield (
-                f"Warning: blank cells, such as {_address((blank_lines[0] - 1, index))}, count as missing. "
-                f"Merged ranges cannot be read from {table.path.suffix}, and are blank but for their first "
-                "cell. A sheet that has any must be saved as .xlsx."
-            )
-            return
